@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.25)
+project(torch_jagged LANGUAGES CXX)
+
+option(JAGGED_TESTS "Build the GoogleTest programs" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-DNDEBUG") # Each target chooses its optimisation level.
+add_compile_options(-Wall -Wextra -Wno-psabi -Wno-missing-field-initializers -fno-semantic-interposition)
+include_directories(csrc)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+include(third_party/torch.cmake)
+include(csrc/kernels/cpu/kernels.cmake)
+
+add_cpu_kernels(jagged_kernels -O3)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/*.cpp)
+# Static objects are made in link order, and the registry reads the rule tables.
+list(FILTER sources EXCLUDE REGEX "/registry.cpp$")
+add_library(torch_jagged SHARED ${sources} csrc/ops/aten/registry.cpp ${jagged_kernels_OBJECTS})
+target_compile_options(torch_jagged PRIVATE -O1 -finline-small-functions)
+target_precompile_headers(torch_jagged PRIVATE csrc/core/torch.h)
+target_link_libraries(torch_jagged PUBLIC torch::cpu)
+target_link_options(torch_jagged PRIVATE LINKER:--no-undefined)
+
+Python_add_library(_C MODULE csrc/python/module.cpp)
+target_compile_options(_C PRIVATE -O1 -fvisibility=hidden)
+target_link_libraries(_C PRIVATE torch_jagged torch::python)
+
+# Python has loaded torch's libraries by the time it loads these.
+set_target_properties(torch_jagged _C PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
+install(TARGETS torch_jagged _C LIBRARY DESTINATION torch_jagged)
+
+if(JAGGED_TESTS)
+  enable_testing()
+  add_subdirectory(test/cpp)
+endif()

@@ -1,0 +1,108 @@
+// What kernels are given, on any device: pointers and sizes. Callers validate all of it.
+#pragma once
+
+#include <cstdint>
+
+namespace jagged::kernels {
+
+enum class DType : uint8_t { Float, Double, BFloat16, Half, Int64 };
+enum class Reduction : uint8_t { Sum, Mean, Prod, Max, Min };
+enum class Scan : uint8_t { Sum, Prod, LogSumExp };
+enum class Arithmetic : uint8_t { Add, Sub, Mul, Div };
+
+// A contiguous (offsets[batch], width) array, cut into sequences.
+struct Rows {
+  const int64_t* offsets;
+  int64_t batch;
+  int64_t width;
+  DType dtype;
+
+  int64_t length(int64_t sequence) const { return offsets[sequence + 1] - offsets[sequence]; }
+};
+
+// A strided matrix for each sequence and head. Strides count elements.
+struct Matrices {
+  void* data;
+  // Sequence i begins at starts[i] * sequence_stride or, without starts, at i * sequence_stride.
+  const int64_t* starts;
+  int64_t sequence_stride;
+  int64_t head_stride;
+  // One of these may be kRagged: the matrix is stored whole, so that stride is its other size.
+  int64_t row_stride;
+  int64_t column_stride;
+
+  static constexpr int64_t kRagged = -1;
+
+  struct Place {
+    int64_t start, row_stride, column_stride;
+  };
+  Place place(int64_t sequence, int64_t rows, int64_t columns) const {
+    return {(starts != nullptr ? starts[sequence] : sequence) * sequence_stride, row_stride == kRagged ? columns : row_stride, column_stride == kRagged ? rows : column_stride};
+  }
+};
+
+// A size that is fixed, or is each sequence's length.
+struct Extent {
+  const int64_t* offsets;
+  int64_t fixed;
+
+  int64_t of(int64_t sequence) const {
+    return offsets != nullptr ? offsets[sequence + 1] - offsets[sequence] : fixed;
+  }
+};
+
+// c (m, n) = a (m, k) @ b (k, n) for each sequence and head. c has a column stride of 1.
+struct GroupedMatmul {
+  DType dtype;
+  int64_t batch;
+  int64_t heads;
+  Extent m, n, k;
+  Matrices a, b, c;
+};
+
+// A (rows, heads, features) array whose features are adjacent.
+struct Heads {
+  const void* data;
+  int64_t row_stride;
+  int64_t head_stride;
+};
+
+struct Attention {
+  static constexpr int64_t kUnbounded = int64_t{1} << 60;
+
+  DType dtype;
+  int64_t batch;
+  const int64_t* query_offsets;
+  const int64_t* key_offsets;
+  int64_t heads, key_heads, head_size, value_size;
+  Heads query, key, value;
+  double scale;
+
+  // Query i sees keys i - left to i + right. With align_end, i counts so that the last query
+  // stands at the last key.
+  int64_t left = kUnbounded, right = kUnbounded;
+  bool align_end = false;
+
+  // Added to the scores, in the accumulation type: one for each key or, given pair_offsets, one
+  // for each (query, key).
+  const void* bias = nullptr;
+  int64_t bias_head_stride = 0;
+  const int64_t* pair_offsets = nullptr;
+
+  double dropout = 0;
+  uint64_t seed = 0;
+
+  // Contiguous (rows, heads, value_size), and (rows, heads) in the accumulation type.
+  void* output = nullptr;
+  void* logsumexp = nullptr;
+};
+
+// The three results are contiguous.
+struct AttentionGradients {
+  Heads output;
+  void* query;
+  void* key;
+  void* value;
+};
+
+} // namespace jagged::kernels

@@ -1,0 +1,122 @@
+// Copies of row ranges.
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/parallel.h"
+
+#include <array>
+#include <cstddef>
+#include <cstring>
+
+namespace jagged::kernels::cpu {
+namespace {
+
+int64_t copy_grain(const Rows& rows) {
+  return 4 * kGrain / rows.width;
+}
+
+const std::byte* row_of(const void* data, int64_t row, int64_t width) {
+  return static_cast<const std::byte*>(data) + row * width;
+}
+
+std::byte* row_of(void* data, int64_t row, int64_t width) {
+  return static_cast<std::byte*>(data) + row * width;
+}
+
+template <size_t kBytes>
+void repeat_small(std::byte* out, const std::byte* row, int64_t count) {
+  std::array<std::byte, kBytes> held{};
+  std::memcpy(held.data(), row, kBytes);
+  for (int64_t i = 0; i < count; ++i) {
+    std::memcpy(out + i * kBytes, held.data(), kBytes);
+  }
+}
+
+void repeat_row(std::byte* out, const std::byte* row, int64_t width, int64_t count) {
+  switch (width) {
+    case 1:
+      return repeat_small<1>(out, row, count);
+    case 2:
+      return repeat_small<2>(out, row, count);
+    case 4:
+      return repeat_small<4>(out, row, count);
+    case 8:
+      return repeat_small<8>(out, row, count);
+    default:
+      break;
+  }
+  // Short rows are doubled until a copy is long enough to pay for its call.
+  constexpr int64_t kLongCopy = 2048;
+  const int64_t total = width * count;
+  int64_t block = std::min(width, total);
+  std::memcpy(out, row, block);
+  for (int64_t done = block; done < total;) {
+    const int64_t size = std::min(block, total - done);
+    std::memcpy(out + done, out, size);
+    done += size;
+    block = block < kLongCopy ? done : block;
+  }
+}
+
+} // namespace
+
+void take_ranges(const Rows& rows, const int64_t* starts, const void* source, void* out) {
+  const int64_t width = rows.width;
+  parallel_rows(rows, copy_grain(rows), [&](int64_t i, int64_t begin, int64_t end) {
+    if (begin < end) {
+      const int64_t from = starts[i] + begin - rows.offsets[i];
+      std::memcpy(row_of(out, begin, width), row_of(source, from, width), (end - begin) * width);
+    }
+  });
+}
+
+void put_ranges(const Rows& rows, const int64_t* starts, const void* x, const void* filler, int64_t out_rows, void* out) {
+  const int64_t width = rows.width;
+  const std::byte* fill = row_of(filler, 0, width);
+  const bool zero = std::all_of(fill, fill + width, [](std::byte b) { return b == std::byte{0}; });
+  parallel_for(out_rows, copy_grain(rows), [&](int64_t row, int64_t end) {
+    const auto fill_to = [&](int64_t stop) {
+      if (stop > row && zero) {
+        std::memset(row_of(out, row, width), 0, (stop - row) * width);
+      } else if (stop > row) {
+        repeat_row(row_of(out, row, width), fill, width, stop - row);
+      }
+      row = std::max(row, stop);
+    };
+    const auto range_end = [&](int64_t i) { return starts[i] + rows.length(i); };
+    for (int64_t i = first_at(rows.batch, row + 1, range_end); i < rows.batch && starts[i] < end; ++i) {
+      fill_to(starts[i]);
+      const int64_t count = std::min(range_end(i), end) - row;
+      if (count > 0) {
+        const int64_t from = rows.offsets[i] + row - starts[i];
+        std::memcpy(row_of(out, row, width), row_of(x, from, width), count * width);
+        row += count;
+      }
+    }
+    fill_to(end);
+  });
+}
+
+void broadcast(const Rows& rows, const void* source, void* out) {
+  const int64_t width = rows.width;
+  parallel_rows(rows, copy_grain(rows), [&](int64_t i, int64_t begin, int64_t end) {
+    repeat_row(row_of(out, begin, width), row_of(source, i, width), width, end - begin);
+  });
+}
+
+void interleave(const Rows& rows, std::span<const Piece> pieces, void* out) {
+  const int64_t width = rows.width;
+  parallel_rows(rows, copy_grain(rows), [&](int64_t i, int64_t begin, int64_t end) {
+    int64_t start = rows.offsets[i];
+    for (const Piece& piece : pieces) {
+      const int64_t stop = start + piece.offsets[i + 1] - piece.offsets[i];
+      const int64_t first = std::max(start, begin);
+      const int64_t count = std::min(stop, end) - first;
+      if (count > 0) {
+        const int64_t from = piece.offsets[i] + first - start;
+        std::memcpy(row_of(out, first, width), row_of(piece.data, from, width), count * width);
+      }
+      start = stop;
+    }
+  });
+}
+
+} // namespace jagged::kernels::cpu

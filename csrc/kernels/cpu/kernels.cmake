@@ -1,0 +1,34 @@
+# add_cpu_kernels(name flags...) compiles the CPU kernels, those in simd/ once for each instruction
+# set, and lists the object files in <name>_OBJECTS.
+#
+# The list runs from the narrowest instruction set to the widest, and must be linked in that order:
+# of the copies of a shared inline function, the linker keeps the first.
+set(JAGGED_CAPABILITIES DEFAULT)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND JAGGED_CAPABILITIES AVX2 AVX512)
+  add_compile_definitions(JAGGED_X86)
+endif()
+set(JAGGED_FLAGS_AVX2 -mavx2 -mfma -mf16c -mtune=skylake)
+set(JAGGED_FLAGS_AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c -mtune=skylake-avx512)
+
+function(add_cpu_kernels name)
+  file(GLOB plain CONFIGURE_DEPENDS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/*.cpp")
+  file(GLOB simd CONFIGURE_DEPENDS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/simd/*.cpp")
+  # Without contraction, a result does not depend on which copy of a loop computed it.
+  set(flags -fvisibility=hidden -ffp-contract=off -fno-math-errno ${ARGN})
+
+  add_library(${name} OBJECT ${plain})
+  target_compile_options(${name} PRIVATE -fopenmp ${flags})
+  target_link_libraries(${name} PRIVATE torch::headers)
+  set(objects $<TARGET_OBJECTS:${name}>)
+
+  foreach(capability IN LISTS JAGGED_CAPABILITIES)
+    set(target ${name}_${capability})
+    add_library(${target} OBJECT ${simd})
+    target_compile_definitions(${target} PRIVATE CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
+    target_compile_options(${target} PRIVATE ${JAGGED_FLAGS_${capability}} -Wno-maybe-uninitialized -Wno-uninitialized ${flags})
+    target_link_libraries(${target} PRIVATE torch::headers)
+    list(APPEND objects $<TARGET_OBJECTS:${target}>)
+  endforeach()
+  set(${name}_OBJECTS ${objects} PARENT_SCOPE)
+endfunction()

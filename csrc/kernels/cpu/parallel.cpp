@@ -1,0 +1,35 @@
+#include "kernels/cpu/parallel.h"
+
+#include <ATen/Parallel.h>
+
+namespace jagged::kernels::cpu {
+
+int64_t thread_count() {
+  return at::in_parallel_region() ? 1 : at::get_num_threads();
+}
+
+void parallel_for(int64_t count, int64_t grain, RangeBody body) {
+  at::parallel_for(0, count, std::max<int64_t>(grain, 1), body);
+}
+
+void TaskQueue::add(int64_t cost) {
+  // Cheap neighbours travel together: that keeps the counter uncontended and the reads in order.
+  constexpr int64_t kBatchCost = int64_t{1} << 20;
+  constexpr int64_t kTaskCost = 2048;
+  if (batches_.empty() || batches_.back().cost >= kBatchCost) {
+    const int64_t task = batches_.empty() ? 0 : batches_.back().end;
+    batches_.push_back({task, task, 0});
+  }
+  batches_.back().end += 1;
+  batches_.back().cost += cost + kTaskCost;
+}
+
+void TaskQueue::run(c10::function_ref<void()> worker) {
+  const int64_t threads = std::min(thread_count(), static_cast<int64_t>(batches_.size()));
+  if (threads > 1) {
+    std::ranges::stable_sort(batches_, std::greater{}, &Batch::cost);
+  }
+  parallel_for(threads, 1, [&](int64_t, int64_t) { worker(); });
+}
+
+} // namespace jagged::kernels::cpu

@@ -1,0 +1,161 @@
+// Attention, forward: softmax runs online over blocks of keys, so scores never outgrow one tile.
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/simd/attention_scores.h"
+#include "kernels/cpu/simd/entries.h"
+
+namespace jagged::kernels::cpu::CPU_CAPABILITY {
+namespace {
+
+constexpr int64_t kTaskQueries = 16 * kQueryBlock;
+
+struct Task {
+  int64_t sequence;
+  Range query;
+};
+
+template <class T>
+class Worker {
+  using A = Acc<T>;
+  using V = Vec<T>;
+
+ public:
+  explicit Worker(const Attention& problem) : problem_(problem) {}
+
+  void run(const Task& task, int64_t head) {
+    const Sequence<T> sequence(problem_, task.sequence);
+    const int64_t key_head = head / (problem_.heads / problem_.key_heads);
+    // Rows of one head lie far apart and collide in the cache. A copy pays if they are read often.
+    const bool copy = task.query.size() > 2 * kQueryBlock;
+    const int64_t seen = std::max<int64_t>(sequence.visible(task.query).end, 0);
+    const auto keys = readable(seen, problem_.head_size, sequence.key_rows(problem_.key, key_head), keys_, copy);
+    const auto values = readable(
+        seen, problem_.value_size, sequence.key_rows(problem_.value, key_head), values_, copy || problem_.value_size % kLanes<T> != 0);
+    for_each_block(task.query, sequence.query_block(), [&](Range query) { attend(sequence, head, query, keys, values); });
+  }
+
+ private:
+  void attend(const Sequence<T>& sequence, int64_t head, Range query, Tile<const A> keys, Tile<const A> values) {
+    const int64_t count = query.size();
+    const int64_t width = round_up(problem_.value_size, kLanes<T>);
+    const auto rows = sequence.query_rows(problem_.query, head).from(query.begin);
+    const Tile<A> queries = pack(problem_.head_size, count, rows.transposed(), queries_, static_cast<A>(problem_.scale));
+    const Tile<A> weights = weights_.tile(kKeyBlock, count);
+    const Tile<A> sums = sums_.tile(count, width);
+    peak_.fill(std::numeric_limits<A>::lowest());
+    total_.fill(0);
+
+    bool started = false;
+    for_each_block(sequence.visible(query), kKeyBlock, [&](Range key) {
+      sequence.score(head, query, key, queries, keys, weights);
+      exponentiate(key.size(), count, weights);
+      if (problem_.dropout > 0) {
+        drop(sequence, head, query, key, weights);
+      }
+      for (int64_t q = 0; started && q < count; ++q) {
+        if (decay_[q] != 1) {
+          unpack<A>(1, width, sums.from(q), sums.from(q), decay_[q]);
+        }
+      }
+      gemm<A>(count, width, key.size(), weights.transposed(), values.from(key.begin), sums, started);
+      started = true;
+    });
+    if (!started) {
+      std::fill_n(sums.data, count * width, A{0});
+    }
+    finish((sequence.first_query + query.begin) * problem_.heads + head, count, sums);
+  }
+
+  // Turns scores into weights relative to the running peak, and updates the running total.
+  void exponentiate(int64_t keys, int64_t queries, Tile<A> tile) {
+    int64_t q = 0;
+    for (; q + kLanes<T> < queries; q += 2 * kLanes<T>) {
+      exponentiate_columns<2>(keys, q, tile);
+    }
+    if (q < queries) {
+      exponentiate_columns<1>(keys, q, tile);
+    }
+  }
+
+  template <int N>
+  C10_ALWAYS_INLINE void exponentiate_columns(int64_t keys, int64_t q, Tile<A> tile) {
+    std::array<V, N> peak;
+    std::array<V, N> total;
+    unroll<N>([&](auto i) { peak[i] = fetch(&peak_[q + i * kLanes<T>]); });
+    for (int64_t k = 0; k < keys; ++k) {
+      unroll<N>([&](auto i) { peak[i] = at::vec::clamp_min(peak[i], fetch(tile.row(k) + q + i * kLanes<T>)); });
+    }
+    unroll<N>([&](auto i) {
+      const int64_t lane = q + i * kLanes<T>;
+      const V decay = exp_negative(fetch(&peak_[lane]) - peak[i]);
+      total[i] = fetch(&total_[lane]) * decay;
+      store(&decay_[lane], decay);
+      store(&peak_[lane], peak[i]);
+    });
+    for (int64_t k = 0; k < keys; ++k) {
+      unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+        A* at = tile.row(k) + q + i * kLanes<T>;
+        const V weight = exp_negative(fetch(at) - peak[i]);
+        total[i] = total[i] + weight;
+        store(at, weight);
+      });
+    }
+    unroll<N>([&](auto i) { store(&total_[q + i * kLanes<T>], total[i]); });
+  }
+
+  void drop(const Sequence<T>& sequence, int64_t head, Range query, Range key, Tile<A> weights) {
+    const Tile<A> factors = factors_.tile(kKeyBlock, query.size());
+    sequence.dropout_factors(head, query, key, factors);
+    for (int64_t i = 0; i < key.size() * weights.row_stride; i += kLanes<T>) {
+      store(weights.data + i, fetch(weights.data + i) * fetch(factors.data + i));
+    }
+  }
+
+  // A query that sees no key gives zeros, and a logsumexp that makes its gradients zero.
+  void finish(int64_t first_slot, int64_t count, Tile<const A> sums) {
+    for (int64_t q = 0; q < count; q += kLanes<T>) {
+      const V total = fetch(&total_[q]);
+      const V blind = total == V(0);
+      store(&peak_[q], V::blendv(fetch(&peak_[q]) + total.log(), V(kInfinity<T>), blind));
+      store(&total_[q], V::blendv(total.reciprocal(), V(0), blind));
+    }
+    for (int64_t q = 0; q < count; ++q) {
+      const int64_t slot = first_slot + q * problem_.heads;
+      static_cast<A*>(problem_.logsumexp)[slot] = peak_[q];
+      unpack<T>(1, problem_.value_size, sums.from(q), {static_cast<T*>(problem_.output) + slot * problem_.value_size, 0}, total_[q]);
+    }
+  }
+
+  const Attention& problem_;
+  Scratch<A> queries_, keys_, values_, weights_, factors_, sums_;
+  alignas(64) std::array<A, kQueryBlock> peak_{}, total_{}, decay_{};
+};
+
+template <class T>
+void forward(const Attention& problem) {
+  std::vector<Task> tasks;
+  TaskQueue queue;
+  // With few heads and rows, smaller tasks keep every thread busy.
+  const int64_t share = problem.query_offsets[problem.batch] * problem.heads / (8 * thread_count());
+  const int64_t step = std::clamp(round_up(share, kQueryBlock), 4 * kQueryBlock, kTaskQueries);
+  for (int64_t i = 0; i < problem.batch; ++i) {
+    const Sequence<T> sequence(problem, i);
+    for_each_block({0, sequence.queries}, step, [&](Range query) {
+      tasks.push_back({i, query});
+      for (int64_t head = 0; head < problem.heads; ++head) {
+        queue.add(sequence.cost(query) * (problem.head_size + problem.value_size));
+      }
+    });
+  }
+  queue.run([&] {
+    Worker<T> worker(problem);
+    queue.drain([&](int64_t task) { worker.run(tasks[task / problem.heads], task % problem.heads); });
+  });
+}
+
+} // namespace
+
+void attention(const Attention& problem) {
+  with_floating_type(problem.dtype, [&]<class T>() { forward<T>(problem); });
+}
+
+} // namespace jagged::kernels::cpu::CPU_CAPABILITY

@@ -1,0 +1,206 @@
+// Attention, backward: each tile of weights is made again from the saved logsumexp.
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/simd/attention_scores.h"
+#include "kernels/cpu/simd/entries.h"
+
+namespace jagged::kernels::cpu::CPU_CAPABILITY {
+namespace {
+
+// A task writes the gradients of these queries and keys. Usually that is a whole sequence, in one
+// sweep. A sequence too large for one thread becomes tasks of only queries or only keys, which
+// repeat some tiles but add the same terms in the same order.
+struct Task {
+  int64_t sequence;
+  Range query, key;
+};
+
+template <class T>
+class Worker {
+  using A = Acc<T>;
+  using V = Vec<T>;
+
+ public:
+  Worker(const Attention& problem, const AttentionGradients& gradients)
+      : problem_(problem),
+        gradients_(gradients),
+        key_width_(round_up(problem.head_size, kLanes<T>)),
+        value_width_(round_up(problem.value_size, kLanes<T>)) {}
+
+  void run(const Task& task, int64_t key_head) {
+    const Sequence<T> sequence(problem_, task.sequence);
+    const int64_t size = problem_.head_size;
+    const int64_t value_size = problem_.value_size;
+    const bool copy = sequence.queries > kQueryBlock;
+    keys_ = readable(sequence.keys, size, sequence.key_rows(problem_.key, key_head), key_scratch_, copy || size != key_width_);
+    values_ = readable(sequence.keys, value_size, sequence.key_rows(problem_.value, key_head), value_scratch_, copy);
+    key_sums_ = zeros(key_sum_scratch_, task.key.size(), key_width_);
+    value_sums_ = zeros(value_sum_scratch_, task.key.size(), value_width_);
+
+    const int64_t group = problem_.heads / problem_.key_heads;
+    const Range swept = task.key.empty() ? task.query : Range{0, sequence.queries};
+    for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
+      for_each_block(swept, sequence.query_block(), [&](Range query) { sweep(sequence, task, head, query); });
+    }
+
+    const int64_t first = sequence.first_key + task.key.begin;
+    const auto scale = static_cast<A>(problem_.scale);
+    unpack<T>(task.key.size(), size, key_sums_, result(gradients_.key, first, key_head, problem_.key_heads, size), scale);
+    unpack<T>(task.key.size(), value_size, value_sums_, result(gradients_.value, first, key_head, problem_.key_heads, value_size));
+  }
+
+ private:
+  static Tile<A> zeros(Scratch<A>& scratch, int64_t rows, int64_t width) {
+    const Tile<A> tile = scratch.tile(rows, width);
+    std::fill_n(tile.data, rows * width, A{0});
+    return tile;
+  }
+
+  static Tile<T> result(void* data, int64_t row, int64_t head, int64_t heads, int64_t size) {
+    return {static_cast<T*>(data) + (row * heads + head) * size, heads * size};
+  }
+
+  // One block of queries against its keys.
+  void sweep(const Sequence<T>& sequence, const Task& task, int64_t head, Range query) {
+    const bool wants_queries = !task.query.empty();
+    Range seen = sequence.visible(query);
+    if (!wants_queries) {
+      seen = {std::max(seen.begin, task.key.begin), std::min(seen.end, task.key.end)};
+      if (seen.empty()) {
+        return;
+      }
+    }
+    const int64_t count = query.size();
+    const int64_t size = problem_.head_size;
+    const int64_t value_size = problem_.value_size;
+    const auto scale = static_cast<A>(problem_.scale);
+    const auto query_rows = sequence.query_rows(problem_.query, head).from(query.begin);
+    const auto grad_rows = sequence.query_rows(gradients_.output, head).from(query.begin);
+    const Tile<const A> queries = pack(count, size, query_rows, query_scratch_);
+    const Tile<const A> grads = pack(count, value_size, grad_rows, grad_scratch_);
+    const Tile<A> query_lanes = pack(size, count, queries.transposed(), query_lane_scratch_, scale);
+    const Tile<A> grad_lanes = pack(value_size, count, grads.transposed(), grad_lane_scratch_);
+    read_forward_results((sequence.first_query + query.begin) * problem_.heads + head, count, grads);
+
+    const Tile<A> weights = weight_scratch_.tile(kKeyBlock, count);
+    const Tile<A> slopes = slope_scratch_.tile(kKeyBlock, count);
+    const Tile<A> factors = factor_scratch_.tile(kKeyBlock, count);
+    const Tile<A> query_sums = zeros(query_sum_scratch_, count, key_width_);
+    for_each_block(seen, kKeyBlock, [&](Range key) {
+      sequence.score(head, query, key, query_lanes, keys_, weights);
+      gemm<A>(key.size(), slopes.row_stride, value_size, values_.from(key.begin), grad_lanes, slopes, false);
+      if (problem_.dropout > 0) {
+        sequence.dropout_factors(head, query, key, factors);
+        differentiate<true>(key.size(), weights, slopes, factors);
+      } else {
+        differentiate<false>(key.size(), weights, slopes, factors);
+      }
+      if (!task.key.empty()) {
+        const int64_t row = key.begin - task.key.begin;
+        gemm<A>(key.size(), value_width_, count, weights, grads, value_sums_.from(row), true);
+        gemm<A>(key.size(), key_width_, count, slopes, queries, key_sums_.from(row), true);
+      }
+      if (wants_queries) {
+        gemm<A>(count, key_width_, key.size(), slopes.transposed(), keys_.from(key.begin), query_sums, true);
+      }
+    });
+    if (wants_queries) {
+      unpack<T>(count, size, query_sums, result(gradients_.query, sequence.first_query + query.begin, head, problem_.heads, size), scale);
+    }
+  }
+
+  // Each query's logsumexp, and the dot product of its output with that output's gradient.
+  void read_forward_results(int64_t first_slot, int64_t count, Tile<const A> grads) {
+    const int64_t size = problem_.value_size;
+    logsumexp_.fill(kInfinity<T>);
+    for (int64_t q = 0; q < count; ++q) {
+      const int64_t slot = first_slot + q * problem_.heads;
+      const T* output = static_cast<const T*>(problem_.output) + slot * size;
+      V sum(0);
+      int64_t i = 0;
+      for (; i + kLanes<T> <= size; i += kLanes<T>) {
+        sum = at::vec::fmadd(fetch(output + i), fetch(grads.row(q) + i), sum);
+      }
+      if (i < size) {
+        sum = at::vec::fmadd(fetch(output + i, size - i), fetch(grads.row(q) + i), sum);
+      }
+      overlap_[q] = at::vec::vec_reduce_all<A>(std::plus{}, sum);
+      logsumexp_[q] = static_cast<const A*>(problem_.logsumexp)[slot];
+    }
+  }
+
+  // Scores become weights, and the weights' gradients become the scores'.
+  template <bool kDropout>
+  void differentiate(int64_t keys, Tile<A> weights, Tile<A> slopes, Tile<A> factors) const {
+    const int64_t stride = weights.row_stride;
+    for (int64_t q = 0; q < stride; q += kLanes<T>) {
+      const V logsumexp = fetch(&logsumexp_[q]);
+      const V overlap = fetch(&overlap_[q]);
+#pragma GCC unroll 2
+      for (int64_t i = q; i < keys * stride; i += stride) {
+        const V weight = exp_negative(fetch(weights.data + i) - logsumexp);
+        const V slope = fetch(slopes.data + i);
+        store(slopes.data + i, weight * ((kDropout ? slope * fetch(factors.data + i) : slope) - overlap));
+        store(weights.data + i, kDropout ? weight * fetch(factors.data + i) : weight);
+      }
+    }
+  }
+
+  const Attention& problem_;
+  const AttentionGradients& gradients_;
+  const int64_t key_width_, value_width_;
+  Tile<const A> keys_{}, values_{};
+  Tile<A> key_sums_{}, value_sums_{};
+  Scratch<A> key_scratch_, value_scratch_, key_sum_scratch_, value_sum_scratch_;
+  Scratch<A> query_scratch_, grad_scratch_, query_lane_scratch_, grad_lane_scratch_, query_sum_scratch_;
+  Scratch<A> weight_scratch_, slope_scratch_, factor_scratch_;
+  alignas(64) std::array<A, kQueryBlock> logsumexp_{}, overlap_{};
+};
+
+template <class T>
+void backward(const Attention& problem, const AttentionGradients& gradients) {
+  const auto cost_of = [&](int64_t i) {
+    const Sequence<T> sequence(problem, i);
+    return sequence.cost({0, sequence.queries}) * 3 * (problem.head_size + problem.value_size) * (problem.heads / problem.key_heads);
+  };
+  double total = 0;
+  for (int64_t i = 0; i < problem.batch; ++i) {
+    total += static_cast<double>(cost_of(i) * problem.key_heads);
+  }
+  // Splitting does 7 products in place of 5, so it pays only well beyond one thread's share.
+  const double too_large = 1.4 * total / static_cast<double>(thread_count());
+
+  std::vector<Task> tasks;
+  TaskQueue queue;
+  const auto add = [&](const Task& task, int64_t cost) {
+    tasks.push_back(task);
+    for (int64_t head = 0; head < problem.key_heads; ++head) {
+      queue.add(cost);
+    }
+  };
+  constexpr int64_t kPart = 4 * kKeyBlock;
+  static_assert(kPart % kQueryBlock == 0);
+  for (int64_t i = 0; i < problem.batch; ++i) {
+    const Sequence<T> sequence(problem, i);
+    const Range queries{0, sequence.queries};
+    const Range keys{0, sequence.keys};
+    const int64_t cost = cost_of(i);
+    if (static_cast<double>(cost) <= too_large || std::min(queries.end, keys.end) <= kPart) {
+      add({i, queries, keys}, cost);
+      continue;
+    }
+    for_each_block(queries, kPart, [&](Range part) { add({i, part, {0, 0}}, cost / queries.end * part.size()); });
+    for_each_block(keys, kPart, [&](Range part) { add({i, {0, 0}, part}, cost / keys.end * part.size()); });
+  }
+  queue.run([&] {
+    Worker<T> worker(problem, gradients);
+    queue.drain([&](int64_t task) { worker.run(tasks[task / problem.key_heads], task % problem.key_heads); });
+  });
+}
+
+} // namespace
+
+void attention_backward(const Attention& problem, const AttentionGradients& gradients) {
+  with_floating_type(problem.dtype, [&]<class T>() { backward<T>(problem, gradients); });
+}
+
+} // namespace jagged::kernels::cpu::CPU_CAPABILITY

@@ -1,0 +1,280 @@
+// Strips let a streaming kernel be written once, for any width and length.
+//
+// A strip is a part of one sequence that is reduced on its own: a few vectors' worth of columns
+// (Columns), or all of a sequence's elements as one column (Run). A kernel hands it lambdas, which
+// get a Cursor on one vector at a time.
+#pragma once
+
+#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/simd/vec.h"
+
+namespace jagged::kernels::cpu::CPU_CAPABILITY {
+
+template <class T>
+struct Sum {
+  static constexpr Acc<T> kIdentity = 0;
+  static Vec<T> apply(const Vec<T>& a, const Vec<T>& b) { return a + b; }
+};
+
+template <class T>
+struct Prod {
+  static constexpr Acc<T> kIdentity = 1;
+  static Vec<T> apply(const Vec<T>& a, const Vec<T>& b) { return a * b; }
+};
+
+template <class T>
+struct Max {
+  static constexpr Acc<T> kIdentity = std::is_integral_v<T> ? std::numeric_limits<Acc<T>>::lowest() : -kInfinity<T>;
+  static Vec<T> apply(const Vec<T>& a, const Vec<T>& b) { return at::vec::maximum(a, b); }
+};
+
+template <class T>
+struct Min {
+  static constexpr Acc<T> kIdentity = std::is_integral_v<T> ? std::numeric_limits<Acc<T>>::max() : kInfinity<T>;
+  static Vec<T> apply(const Vec<T>& a, const Vec<T>& b) { return at::vec::minimum(a, b); }
+};
+
+// One instruction instead of three, for callers to whom NaN comes by another route.
+template <class T>
+struct MaxIgnoringNan : Max<T> {
+  static Vec<T> apply(const Vec<T>& a, const Vec<T>& b) { return at::vec::clamp_min(a, b); }
+};
+
+// One value for each column of a strip.
+template <class T, int N>
+struct PerColumn {
+  std::array<Vec<T>, N> vectors;
+
+  static PerColumn filled(Acc<T> value) {
+    PerColumn result;
+    unroll<N>([&](auto i) { result.vectors[i] = Vec<T>(value); });
+    return result;
+  }
+
+  template <class F>
+  C10_ALWAYS_INLINE PerColumn map(const F& f) const {
+    PerColumn result;
+    unroll<N>([&](auto i) { result.vectors[i] = f(vectors[i]); });
+    return result;
+  }
+
+  template <class Op>
+  C10_ALWAYS_INLINE void merge(const PerColumn& other) {
+    unroll<N>([&](auto i) { vectors[i] = Op::apply(vectors[i], other.vectors[i]); });
+  }
+};
+
+// Vector I of a row of a strip. A partial vector has only `count` lanes.
+template <class T, int I, bool kPartial>
+struct Cursor {
+  int64_t element;
+  int64_t count;
+
+  C10_ALWAYS_INLINE Vec<T> read(const T* data) const {
+    return kPartial ? fetch(data + element, count) : fetch(data + element);
+  }
+  C10_ALWAYS_INLINE void write(T* data, const Vec<T>& value) const {
+    store(data + element, value, kPartial ? count : kLanes<T>);
+  }
+  template <int N>
+  C10_ALWAYS_INLINE const Vec<T>& operator[](const PerColumn<T, N>& values) const {
+    return values.vectors[I];
+  }
+};
+
+// Reductions go in blocks, then groups of blocks, then a tree of groups. That bounds rounding
+// error, and fixes the order of operations whichever threads take the groups.
+constexpr int64_t kBlockSteps = 64;
+constexpr int64_t kGroupSteps = 64 * kBlockSteps;
+
+template <class Op, class State, class Group>
+C10_NOINLINE State reduce_groups(int64_t steps, const Group& group) {
+  const int64_t count = (steps + kGroupSteps - 1) / kGroupSteps;
+  std::vector<State> partial(count);
+  parallel_for(count, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      partial[i] = group(i * kGroupSteps, std::min(steps, (i + 1) * kGroupSteps));
+    }
+  });
+  for (int64_t gap = 1; gap < count; gap *= 2) {
+    for (int64_t i = 0; i + gap < count; i += 2 * gap) {
+      partial[i].template merge<Op>(partial[i + gap]);
+    }
+  }
+  return partial[0];
+}
+
+// `rows` rows of N vectors, `stride` elements apart. When kPartial, N is 1 and has `count` lanes.
+template <class T, int N, bool kPartial>
+struct Columns {
+  using State = PerColumn<T, N>;
+
+  int64_t first;
+  int64_t rows;
+  int64_t stride;
+  int64_t count;
+  int64_t slot; // of the first column, in a (batch, width) array
+
+  int64_t size() const { return rows; }
+
+  template <class F>
+  C10_ALWAYS_INLINE void each(const F& f) const {
+    const auto visit = [*this, f](int64_t begin, int64_t end) {
+      // Copies, which the compiler knows that no store changes.
+      const Columns strip = *this;
+      const F body = f;
+      for (int64_t row = begin; row < end; ++row) {
+        unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE { body(strip.at(i, strip.first + row * strip.stride)); });
+      }
+    };
+    if (rows <= kGroupSteps) {
+      visit(0, rows);
+    } else {
+      parallel_for(rows, kGroupSteps, visit);
+    }
+  }
+
+  template <template <class> class Op, class F>
+  C10_ALWAYS_INLINE State reduce(const F& f) const {
+    const auto group = [*this, f](int64_t begin, int64_t end) {
+      const Columns strip = *this;
+      const F body = f;
+      State total = State::filled(Op<T>::kIdentity);
+      for (int64_t row = begin; row < end;) {
+        State block = State::filled(Op<T>::kIdentity);
+        for (const int64_t stop = std::min(end, row + kBlockSteps); row < stop; ++row) {
+          unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+            block.vectors[i] = Op<T>::apply(block.vectors[i], body(strip.at(i, strip.first + row * strip.stride)));
+          });
+        }
+        total.template merge<Op<T>>(block);
+      }
+      return total;
+    };
+    return rows <= kGroupSteps ? group(0, rows) : reduce_groups<Op<T>, State>(rows, group);
+  }
+
+  State read_slot(const T* data) const {
+    State values;
+    unroll<N>([&](auto i) { values.vectors[i] = at(i, slot).read(data); });
+    return values;
+  }
+
+  void write_slot(T* data, const State& values) const {
+    unroll<N>([&](auto i) { at(i, slot).write(data, values.vectors[i]); });
+  }
+
+  template <int I>
+  C10_ALWAYS_INLINE Cursor<T, I, kPartial> at(std::integral_constant<int, I>, int64_t row_start) const {
+    return {row_start + I * kLanes<T>, count};
+  }
+};
+
+// `length` adjacent elements that form one column. Its per-column value is in every lane.
+template <class T>
+struct Run {
+  using State = PerColumn<T, 1>;
+  static constexpr int kUnroll = 4;
+  static constexpr int64_t kStep = kUnroll * kLanes<T>;
+
+  int64_t first;
+  int64_t length;
+  int64_t slot;
+
+  int64_t size() const { return length; }
+
+  template <class F>
+  C10_ALWAYS_INLINE void each(const F& f) const {
+    if (length >= kStep) {
+      bulk().each([f](auto at) { f(Cursor<T, 0, false>{at.element, 0}); });
+    }
+    each_in_tail([&](auto at) { f(at); });
+  }
+
+  template <template <class> class Op, class F>
+  C10_ALWAYS_INLINE State reduce(const F& f) const {
+    const Vec<T> identity(Op<T>::kIdentity);
+    Vec<T> total = identity;
+    if (length >= kStep) {
+      const auto wide = bulk().template reduce<Op>([f](auto at) { return f(Cursor<T, 0, false>{at.element, 0}); });
+      unroll<kUnroll>([&](auto i) { total = Op<T>::apply(total, wide.vectors[i]); });
+    }
+    each_in_tail([&](auto at) {
+      const Vec<T> counts(static_cast<Acc<T>>(at.count));
+      total = Op<T>::apply(total, Vec<T>::blendv(identity, f(at), Vec<T>::arange(0, 1) < counts));
+    });
+    return State::filled(at::vec::vec_reduce_all<Acc<T>>(
+        [](const Vec<T>& a, const Vec<T>& b) { return Op<T>::apply(a, b); }, total));
+  }
+
+  State read_slot(const T* data) const { return State::filled(data[slot]); }
+  void write_slot(T* data, const State& value) const {
+    std::array<Acc<T>, kLanes<T>> lanes;
+    value.vectors[0].store(lanes.data());
+    data[slot] = lanes[0];
+  }
+
+ private:
+  Columns<T, kUnroll, false> bulk() const { return {first, length / kStep, kStep, 0, 0}; }
+
+  template <class F>
+  C10_ALWAYS_INLINE void each_in_tail(const F& f) const {
+    for (int64_t done = length / kStep * kStep; done < length; done += kLanes<T>) {
+      f(Cursor<T, 0, true>{first + done, std::min(kLanes<T>, length - done)});
+    }
+  }
+};
+
+// Calls visit(sequence, first column, end column) to cover all of `rows`. A sequence that is too
+// much for one thread is visited last and alone, where its strips are free to start threads.
+template <class Visit>
+void share_sequences(const Rows& rows, int64_t column_step, int64_t long_length, const Visit& visit) {
+  const int64_t threads = thread_count();
+  const bool columns_suffice = threads == 1 || rows.width >= 2 * threads * column_step;
+  const int64_t limit = columns_suffice ? std::numeric_limits<int64_t>::max()
+                                        : std::max(long_length, rows.offsets[rows.batch] / (4 * threads));
+  std::atomic<bool> any_long = false;
+  parallel_columns(rows, column_step, kGrain, [&](int64_t i, int64_t first, int64_t last) {
+    if (rows.length(i) <= limit) {
+      visit(i, first, last);
+    } else {
+      any_long = true;
+    }
+  });
+  for (int64_t i = 0; any_long && i < rows.batch; ++i) {
+    if (rows.length(i) > limit) {
+      visit(i, 0, rows.width);
+    }
+  }
+}
+
+// Calls body(run) with all the elements of each sequence.
+template <class T, class Body>
+void for_each_run(const Rows& rows, const Body& body) {
+  const int64_t width = rows.width;
+  share_sequences(rows, width, kGroupSteps * Run<T>::kStep / width, [&](int64_t i, int64_t, int64_t) {
+    body(Run<T>{rows.offsets[i] * width, rows.length(i) * width, i});
+  });
+}
+
+// Calls body(strip) on strips of up to kWidest vectors, to cover each column of each sequence.
+template <class T, int kWidest, class Body>
+void for_each_strip(const Rows& rows, const Body& body) {
+  if (rows.width == 1) {
+    return for_each_run<T>(rows, body);
+  }
+  const int64_t width = rows.width;
+  share_sequences(rows, kWidest * kLanes<T>, kGroupSteps, [&](int64_t i, int64_t column, int64_t last) {
+    const auto visit = [&]<int N, bool kPartial>() {
+      for (; last - column >= (kPartial ? 1 : N * kLanes<T>); column += N * kLanes<T>) {
+        body(Columns<T, N, kPartial>{rows.offsets[i] * width + column, rows.length(i), width, last - column, i * width + column});
+      }
+    };
+    visit.template operator()<kWidest, false>();
+    visit.template operator()<2, false>();
+    visit.template operator()<1, false>();
+    visit.template operator()<1, true>();
+  });
+}
+
+} // namespace jagged::kernels::cpu::CPU_CAPABILITY

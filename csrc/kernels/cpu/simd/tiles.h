@@ -1,0 +1,79 @@
+// Small matrices in cache: what grouped matmul and attention are built from.
+#pragma once
+
+#include "kernels/cpu/simd/vec.h"
+
+#include <memory>
+#include <new>
+
+namespace jagged::kernels::cpu::CPU_CAPABILITY {
+
+template <class T>
+struct Tile {
+  T* data;
+  int64_t row_stride;
+  int64_t column_stride = 1;
+
+  T* row(int64_t r) const { return data + r * row_stride; }
+  Tile from(int64_t r, int64_t column = 0) const { return {row(r) + column * column_stride, row_stride, column_stride}; }
+  Tile transposed() const { return {data, column_stride, row_stride}; }
+  // NOLINTNEXTLINE(google-explicit-constructor): as a pointer converts to a const one
+  operator Tile<const T>() const { return {data, row_stride, column_stride}; }
+};
+
+// Uninitialised memory, aligned to a cache line. Growing it discards the contents.
+template <class A>
+class Scratch {
+ public:
+  Tile<A> tile(int64_t rows, int64_t columns) {
+    const int64_t stride = round_up(columns, kLanes<A>);
+    if (rows * stride > capacity_) {
+      data_.reset(static_cast<A*>(::operator new(rows * stride * sizeof(A), kAlignment)));
+      capacity_ = rows * stride;
+    }
+    return {data_.get(), stride};
+  }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(A* data) const { ::operator delete(data, kAlignment); }
+  };
+  std::unique_ptr<A, Free> data_;
+  int64_t capacity_ = 0;
+};
+
+// c (m, n) = a (m, k) @ b (k, n), or += when accumulating. b and c have a column stride of 1.
+template <class A>
+void gemm(int64_t m, int64_t n, int64_t k, Tile<const A> a, Tile<const A> b, Tile<A> c, bool accumulate);
+
+// Copies scale * source into scratch, with zeros after each row up to a whole vector.
+template <class T>
+Tile<Acc<T>> pack(int64_t rows, int64_t columns, Tile<const T> source, Scratch<Acc<T>>& scratch, Acc<T> scale = 1);
+
+// Copies scale * source out of scratch. Both have a column stride of 1.
+template <class T>
+void unpack(int64_t rows, int64_t columns, Tile<const Acc<T>> source, Tile<T> target, Acc<T> scale = 1) {
+  for (int64_t r = 0; r < rows; ++r) {
+    int64_t c = 0;
+    for (; c + kLanes<T> <= columns; c += kLanes<T>) {
+      store(target.row(r) + c, fetch(source.row(r) + c) * Vec<T>(scale));
+    }
+    for (; c < columns; ++c) {
+      target.row(r)[c] = source.row(r)[c] * scale;
+    }
+  }
+}
+
+// `source` as gemm can read it: in place, unless it needs converting or `copy` is set.
+template <class T>
+Tile<const Acc<T>> readable(int64_t rows, int64_t columns, Tile<const T> source, Scratch<Acc<T>>& scratch, bool copy) {
+  if constexpr (!kIsHalf<T>) {
+    if (!copy) {
+      return source;
+    }
+  }
+  return pack(rows, columns, source, scratch);
+}
+
+} // namespace jagged::kernels::cpu::CPU_CAPABILITY

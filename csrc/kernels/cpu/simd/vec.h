@@ -1,0 +1,95 @@
+// Loads, stores and arithmetic on top of at::vec.
+#pragma once
+
+#include "kernels/cpu/dtypes.h"
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <array>
+#include <limits>
+#include <utility>
+
+namespace jagged::kernels::cpu::CPU_CAPABILITY {
+
+// The vector in which T is computed.
+template <class T>
+using Vec = at::vec::Vectorized<Acc<T>>;
+
+template <class T>
+constexpr int64_t kLanes = Vec<T>::size();
+
+template <class T>
+constexpr Acc<T> kInfinity = std::numeric_limits<Acc<T>>::infinity();
+
+constexpr int64_t round_up(int64_t value, int64_t step) {
+  return (value + step - 1) / step * step;
+}
+
+// Calls body(integral_constant i) for each i below N.
+template <int N, class Body>
+C10_ALWAYS_INLINE void unroll(const Body& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) C10_ALWAYS_INLINE_ATTRIBUTE {
+    (body(std::integral_constant<int, I>{}), ...);
+  }(std::make_integer_sequence<int, N>{});
+}
+
+template <class T>
+C10_ALWAYS_INLINE Vec<T> fetch(const T* from) {
+  if constexpr (kIsHalf<T>) {
+    Vec<T> wide;
+    at::vec::load_to_float(from, wide);
+    return wide;
+  } else {
+    return Vec<T>::loadu(from);
+  }
+}
+
+template <class T>
+C10_ALWAYS_INLINE Vec<T> fetch(const T* from, int64_t count) {
+  if constexpr (kIsHalf<T>) {
+    std::array<T, kLanes<T>> padded{};
+    std::copy_n(from, count, padded.data());
+    return fetch(padded.data());
+  } else {
+    return Vec<T>::loadu(from, count);
+  }
+}
+
+template <class T>
+C10_ALWAYS_INLINE void store(T* to, const Vec<T>& value, int64_t count = kLanes<T>) {
+  if constexpr (kIsHalf<T>) {
+    std::array<T, 2 * kLanes<T>> narrow;
+    at::vec::convert_from_float<T>(value, value).store(narrow.data());
+    std::copy_n(narrow.data(), count, to);
+  } else {
+    value.store(to, count);
+  }
+}
+
+// exp(x) for x of about 0 or less, as softmax needs it: within 3e-7, NaN for NaN, 0 below -88.
+template <class A>
+C10_ALWAYS_INLINE at::vec::Vectorized<A> exp_negative(const at::vec::Vectorized<A>& x) {
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+  if constexpr (std::is_same_v<A, float>) {
+    using V = at::vec::Vectorized<float>;
+    using at::vec::fmadd;
+    // Adding kShift rounds to an integer n and leaves n + 127, the exponent of 2^n, in the low bits.
+    const V kShift(12582912.0F + 127.0F);
+    const V kLog2e(1.44269504F);
+    const V clamped = at::vec::clamp_min(x, V(-88.0F));
+    const V shifted = fmadd(clamped, kLog2e, kShift);
+    const V fraction = fmadd(clamped, kLog2e, kShift - shifted);
+    // A minimax fit of 2^fraction on [-0.5, 0.5].
+    V power = fmadd(V(0.00132647273F), fraction, V(0.00967151299F));
+    power = fmadd(power, fraction, V(0.0555073358F));
+    power = fmadd(power, fraction, V(0.240222424F));
+    power = fmadd(power, fraction, V(0.693147004F));
+    power = fmadd(power, fraction, V(1.0F));
+    return power * at::vec::cast<float>(at::vec::cast<int32_t>(shifted) << at::vec::Vectorized<int32_t>(23));
+  }
+#endif
+  return x.exp();
+}
+
+} // namespace jagged::kernels::cpu::CPU_CAPABILITY

@@ -1,0 +1,63 @@
+// Softmax and log-softmax over the rows of each sequence.
+#include "ops/jagged/define.h"
+#include "ops/jagged/sequences.h"
+
+namespace jagged {
+namespace {
+
+template <bool kLog>
+Tensor softmax(const Tensor& values, const Tensor& offsets) {
+  constexpr const char* kOp = kLog ? "jagged::log_softmax" : "jagged::softmax";
+  const Sequences sequences(kOp, offsets, values);
+  check_floating(kOp, values);
+  Tensor out = new_like(values);
+  if (is_complete(out)) {
+    return out;
+  }
+  if (!has_floating_kernel(values)) {
+    return sequences.fill_sequences(out, [&](int64_t i) {
+      return kLog ? sequences.slice(values, i).log_softmax(0) : sequences.slice(values, i).softmax(0);
+    });
+  }
+  kernels::cpu::vector_kernels().softmax(sequences.rows(values), kLog, values.contiguous().const_data_ptr(), out.data_ptr());
+  return out;
+}
+
+Tensor unfused_backward(const Tensor& grad, const Tensor& output, const Tensor& offsets, bool log) {
+  if (log) {
+    return grad - prim::mul(output.exp(), prim::sum(grad, offsets, std::nullopt), offsets);
+  }
+  return output * prim::sub(grad, prim::sum(grad * output, offsets, std::nullopt), offsets);
+}
+
+Tensor backward(const Tensor& grad, const Tensor& output, const Tensor& offsets, bool log) {
+  constexpr const char* kOp = "jagged::_softmax_backward";
+  const Sequences sequences(kOp, offsets, output);
+  check_floating(kOp, output);
+  check_matches(kOp, "grad", grad, output.sym_sizes(), output);
+  Tensor out = new_like(output);
+  if (is_complete(out)) {
+    return out;
+  }
+  if (!has_floating_kernel(output)) {
+    return out.copy_(unfused_backward(grad, output, offsets, log));
+  }
+  kernels::cpu::vector_kernels().softmax_backward(sequences.rows(output), log, grad.contiguous().const_data_ptr(), output.contiguous().const_data_ptr(), out.data_ptr());
+  return out;
+}
+
+template <bool kLog>
+Gradients derivative(const Recorded& r) {
+  return {at::GradMode::is_enabled() ? unfused_backward(r.grad, r.results[0], r[1], kLog) : prim::softmax_backward(r.grad, r.results[0], r[1], kLog)};
+}
+
+} // namespace
+
+TORCH_LIBRARY_FRAGMENT(jagged, m) {
+  const char* signature = "(Tensor values, Tensor offsets) -> Tensor";
+  define(m, prim::softmax, signature, softmax<false>, {derivative<false>, Keep::Results});
+  define(m, prim::log_softmax, signature, softmax<true>, {derivative<true>, Keep::Results});
+  define(m, prim::softmax_backward, "(Tensor grad, Tensor output, Tensor offsets, bool log) -> Tensor", backward);
+}
+
+} // namespace jagged

@@ -1,0 +1,98 @@
+// torch_jagged._C: gives jagged tensors their Python class, and that class their parts.
+#include "core/construct.h"
+#include "core/front_end.h"
+#include "core/ragged_size.h"
+#include "ops/aten/registry.h"
+#include "ops/aten/write.h"
+#include "ops/jagged/sequences.h"
+
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace jagged {
+namespace {
+
+namespace py = pybind11;
+
+// Set once and never released: tensors can outlive the module.
+py::handle tensor_class, traced_size_function, traced_stride_function;
+
+void adopt(const at::TensorBase& tensor) {
+  const py::gil_scoped_acquire gil;
+  // The tensor keeps its Python object alive from here on.
+  PyObject* object = THPVariable_Wrap(tensor, reinterpret_cast<PyTypeObject*>(tensor_class.ptr()));
+  if (object == nullptr) {
+    throw py::error_already_set();
+  }
+  Py_DECREF(object);
+}
+
+std::optional<SymInt> traced_size(const Tensor& source) {
+  const py::gil_scoped_acquire gil;
+  return traced_size_function(source).cast<std::optional<SymInt>>();
+}
+
+SymInt traced_stride(const SymInt& size, const SymInt& stride) {
+  const py::gil_scoped_acquire gil;
+  return traced_stride_function(size, stride).cast<SymInt>();
+}
+
+constexpr FrontEnd kFrontEnd{adopt, traced_size, traced_stride};
+
+void attach(py::object cls, py::object size_function, py::object stride_function) {
+  tensor_class = cls.release();
+  traced_size_function = size_function.release();
+  traced_stride_function = stride_function.release();
+  front_end = &kFrontEnd;
+}
+
+void detach() {
+  front_end = nullptr;
+}
+
+Tensor stored_values(const Tensor& x) {
+  return impl_of(x).values();
+}
+
+std::vector<Tensor> structure_tensors(const Tensor& x) {
+  return structure_of(x).tensors();
+}
+
+std::tuple<int64_t, int64_t, int64_t> structure_dims(const Tensor& x) {
+  const Structure& structure = structure_of(x);
+  return {structure.dim, structure.minor_dim, static_cast<int64_t>(structure.batch)};
+}
+
+Tensor rebuild(const Tensor& values, const std::vector<Tensor>& tensors, int64_t dim, int64_t minor_dim, int64_t batch) {
+  return from_parts(values, tensors, dim, minor_dim, batch);
+}
+
+void assign_at(const Tensor& x, const py::object& index, const Tensor& value) {
+  assign(x, [&](const Tensor& source) { return py::cast(source)[index].cast<Tensor>(); }, value);
+}
+
+std::vector<std::tuple<std::string, std::string, std::string>> coverage_rows() {
+  std::vector<std::tuple<std::string, std::string, std::string>> rows;
+  for (const Coverage& row : coverage()) {
+    rows.emplace_back(row.op, row.family, row.method);
+  }
+  return rows;
+}
+
+} // namespace
+} // namespace jagged
+
+PYBIND11_MODULE(_C, m) {
+  using namespace jagged;
+  using torch::wrap_pybind_function;
+  m.def("attach", attach);
+  m.def("detach", detach);
+  m.def("stored_values", wrap_pybind_function(stored_values));
+  m.def("structure_tensors", wrap_pybind_function(structure_tensors));
+  m.def("structure_dims", wrap_pybind_function(structure_dims));
+  m.def("rebuild", wrap_pybind_function(rebuild));
+  m.def("assign", wrap_pybind_function(assign_at));
+  m.def("coverage", coverage_rows);
+  m.def("set_kernels_enabled", set_kernels_enabled);
+}

@@ -1,0 +1,75 @@
+"""What stands in for the constructors inside torch.nested, with their signatures."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nested._internal.nested_tensor import NestedTensor
+from torch.utils._pytree import tree_map_only
+
+from ._tensor import JaggedTensor
+
+_ops = torch.ops.jagged
+
+
+def from_lengths(
+    values: Tensor,
+    offsets: Tensor,
+    lengths: Tensor | None,
+    ragged_idx: int = 1,
+    min_seqlen: int | None = None,
+    max_seqlen: int | None = None,
+) -> Any:
+    return _ops._from_values.default(values, offsets, lengths, ragged_idx, min_seqlen, max_seqlen)
+
+
+def from_offsets(values: Tensor, offsets: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return from_lengths(values, offsets, None, *args, **kwargs)
+
+
+def from_windows(tensor: Tensor, starts: Tensor, lengths: Tensor) -> tuple[Tensor, None, None]:
+    return _ops._from_windows.default(tensor, starts, lengths), None, None
+
+
+def from_list(
+    tensors: list[Tensor],
+    offsets: Tensor | None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int | None = None,
+) -> tuple[Tensor, Tensor]:
+    if not tensors:
+        raise RuntimeError(
+            "nested_tensor: cannot construct a nested tensor from an empty tensor list. "
+            "For an empty batch, give offsets [0] to nested_tensor_from_jagged"
+        )
+    target = None if device is None else torch.device(device)
+    x = _ops._from_sequences.default(tensors, dtype, target)
+    return x, x.offsets()
+
+
+def as_native(x: Any) -> Any:
+    """A native view of one of torch.nested's own jagged tensors."""
+    if type(x) is JaggedTensor:
+        return x
+    return from_lengths(x.values(), x.offsets(), x.lengths(), x._ragged_idx)
+
+
+def converting(original: Any) -> Any:
+    """The `__torch_function__` of torch.nested's class, giving way to native operands."""
+
+    def torch_function(
+        cls: type,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        operands = (args, kwargs or {})
+        if not any(type(x) is JaggedTensor for x in torch.utils._pytree.tree_leaves(operands)):
+            return original.__func__(cls, func, types, args, kwargs)
+        native_args, native_kwargs = tree_map_only(NestedTensor, as_native, operands)
+        result = func(*native_args, **native_kwargs)
+        return args[0] if args and result is native_args[0] else result
+
+    return classmethod(torch_function)

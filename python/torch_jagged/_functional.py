@@ -1,0 +1,49 @@
+"""Functions whose Python would misread a jagged tensor. Each is given the original."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _C
+
+Function = Callable[..., Any]
+
+
+def embedding_bag(original: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The original reads values() and offsets() as if there were no holes."""
+    input = input.contiguous()
+
+    def aligned(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_nested:
+            return torch.broadcast_tensors(value, input)[0].contiguous()
+        return value
+
+    return original(input, *map(aligned, args), **{k: aligned(v) for k, v in kwargs.items()})
+
+
+def binary_cross_entropy(
+    original: Function,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Any:
+    """The original broadcasts a weight by integer sizes."""
+    if weight is None:
+        return original(input, target, None, size_average, reduce, reduction)
+    if size_average is not None or reduce is not None:
+        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+    torch.nn._reduction.get_enum(reduction)  # raises for an unknown one
+    losses = original(input, target, reduction="none") * weight
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+def compare_values(original: Function, pair: Any, actual: Tensor, expected: Tensor) -> None:
+    """assert_close compares values(), so both are brought to one order, without holes."""
+    if _C.structure_dims(actual)[1]:
+        expected = torch.empty_like(actual, dtype=expected.dtype).copy_(expected.detach())
+    original(pair, actual.contiguous(), expected.contiguous())

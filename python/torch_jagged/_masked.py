@@ -1,0 +1,44 @@
+"""torch.masked on jagged tensors.
+
+Its functions are ordinary tensor code behind a test for `torch.strided`. They run here as they are,
+in a copy of their module in which that name means `torch.jagged`.
+"""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+NAMES = (
+    *("amax", "amin", "argmax", "argmin", "cumprod", "cumsum", "log_softmax", "logsumexp", "mean"),
+    *("norm", "normalize", "prod", "softmax", "softmin", "std", "sum", "var"),
+)
+
+
+class _Torch:
+    strided = torch.jagged
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+@functools.cache
+def _namespace() -> dict[str, Any]:
+    module = vars(torch.masked._ops)
+    namespace = module | {"torch": _Torch()}
+    for name, function in module.items():
+        if getattr(function, "__globals__", None) is module:
+            namespace[name] = types.FunctionType(
+                function.__code__, namespace, name, function.__defaults__, function.__closure__
+            )
+            namespace[name].__kwdefaults__ = function.__kwdefaults__
+    return namespace
+
+
+def call(original: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("mask") is not None:
+        input, kwargs["mask"] = torch.broadcast_tensors(input, kwargs["mask"])
+    return _namespace()[original.__name__](input, *args, **kwargs)

@@ -1,0 +1,81 @@
+"""nn.MultiheadAttention, whose own forward rejects nested input before it reaches an op."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def _project(module: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    weight, bias = module.in_proj_weight, module.in_proj_bias
+    if weight is not None and query is key and key is value:
+        return list(F.linear(query, weight, bias).chunk(3, -1))
+    separate = (module.q_proj_weight, module.k_proj_weight, module.v_proj_weight)
+    weights = separate if weight is None else weight.chunk(3)
+    biases = (None,) * 3 if bias is None else bias.chunk(3)
+    return [F.linear(*parts) for parts in zip((query, key, value), weights, biases, strict=True)]
+
+
+def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if mask.is_floating_point():
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -math.inf)
+
+
+def _bias(
+    query: Tensor, key: Tensor, attn_mask: Tensor | None, key_padding_mask: Tensor | None
+) -> Tensor | None:
+    """Both masks as one term that broadcasts to (batch, heads, queries, keys)."""
+    bias = None
+    if attn_mask is not None:
+        bias = _additive(attn_mask, query.dtype)
+        if bias.dim() == 3:
+            bias = bias.reshape(query.size(0), query.size(1), query.size(2), key.size(2))
+    if key_padding_mask is not None:
+        padding = _additive(key_padding_mask, query.dtype)[:, None, None]
+        bias = padding if bias is None else bias + padding
+    return bias
+
+
+def forward(
+    original: object,
+    module: nn.MultiheadAttention,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_padding_mask: Tensor | None = None,
+    need_weights: bool = True,
+    attn_mask: Tensor | None = None,
+    average_attn_weights: bool = True,
+    is_causal: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    parts = _project(module, query, key, value)
+    q, k, v = parts if module.batch_first else [part.transpose(0, 1) for part in parts]
+    q, k, v = (t.unflatten(-1, (module.num_heads, -1)).transpose(1, 2) for t in (q, k, v))
+    # is_causal promises that attn_mask is the causal mask, so that mask need not be read.
+    bias = _bias(q, k, None if is_causal else attn_mask, key_padding_mask)
+
+    extra = [] if module.bias_k is None else [(module.bias_k, module.bias_v)]
+    extra += [(q.new_zeros(module.embed_dim),) * 2] * module.add_zero_attn
+    if is_causal and (need_weights or extra):
+        future = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).triu(1)
+        bias = _additive(future, q.dtype) + (0 if bias is None else bias)
+        is_causal = False
+    for rows in extra:
+        shape = (q.size(0), module.num_heads, 1, -1)
+        last = [row.view(1, *shape[1:]).expand(shape) for row in rows]
+        k, v = torch.cat([k, last[0]], 2), torch.cat([v, last[1]], 2)
+        bias = None if bias is None else F.pad(bias, (0, 1))
+
+    dropout = module.dropout if module.training else 0.0
+    weights = None
+    if need_weights:
+        scores = (q * module.head_dim**-0.5) @ k.mT
+        weights = F.dropout((scores if bias is None else scores + bias).softmax(-1), dropout)
+        mixed = weights @ v
+        weights = weights.mean(1) if average_attn_weights else weights
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, bias, dropout, is_causal)
+    output = F.linear(mixed.transpose(1, 2).flatten(2), module.out_proj.weight, module.out_proj.bias)
+    return (output if module.batch_first else output.transpose(0, 1)), weights

@@ -1,0 +1,142 @@
+"""The Python class of a native jagged tensor. Its ops are in C++."""
+
+import atexit
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nested._internal.nested_tensor import NestedTensor
+
+from . import _C, _tracing
+from ._size import RaggedSize
+
+_SHOWN_SEQUENCES = 4
+_SHOWN_LENGTHS = 16
+_base_shape = Tensor.shape.__get__  # type: ignore[attr-defined]
+
+
+class JaggedTensor(NestedTensor):
+    """What `torch.nested`'s jagged constructors return while the backend is enabled."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_dispatch__ = torch._C._disabled_torch_dispatch_impl  # type: ignore[assignment]
+
+    def __new__(cls, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("JaggedTensor: make one with torch.nested, after torch_jagged.enable()")
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size(map(RaggedSize.if_ragged, _base_shape(self)))
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else RaggedSize.if_ragged(Tensor.size(self, dim))
+
+    def offsets(self) -> Tensor:
+        """Where each sequence starts in `values()`, then where the last ends. A copy."""
+        return torch._nested_get_offsets(self)
+
+    def lengths(self) -> Tensor | None:
+        """Each sequence's length if the tensor has holes, and otherwise None. A copy."""
+        return torch._nested_get_lengths(self)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if not isinstance(value, Tensor):
+            value = torch.tensor(value, dtype=self.dtype, device=self.device)
+        _C.assign(self, index, value)
+
+    def tolist(self) -> list[Any]:
+        return [sequence.tolist() for sequence in self.unbind()]
+
+    def data_ptr(self) -> int:
+        return self._values.data_ptr()
+
+    def share_memory_(self) -> "JaggedTensor":
+        self._values.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self._values.is_shared())
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        from ._storage import reduce
+
+        return reduce(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # torch.nested's files repeat the tensor's parts among its attributes.
+        vars(self).update({k: v for k, v in state.items() if not hasattr(JaggedTensor, k)})
+
+    def as_subclass(self, cls: type) -> "JaggedTensor":  # type: ignore[override]
+        if not isinstance(self, cls):
+            raise TypeError(f"as_subclass: a jagged tensor cannot become a {cls.__name__}")
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        from ._storage import deepcopy
+
+        return deepcopy(self, memo)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        facts = [f"shape={tuple(self.shape)}", f"dtype={self.dtype}"]
+        if not self.is_cpu:
+            facts.append(f"device='{self.device}'")
+        if self.grad_fn is not None:
+            facts.append(f"grad_fn=<{self.grad_fn.name()}>")
+        elif self.requires_grad:
+            facts.append("requires_grad=True")
+        if type(self._offsets) is not Tensor or self.is_meta:
+            return f"JaggedTensor({', '.join(facts)})"
+        dim, minor_dim, _ = _C.structure_dims(self)
+        lengths = self._offsets.diff() if self._lengths is None else self._lengths
+        more = ", ..." if len(lengths) > _SHOWN_LENGTHS else ""
+        facts.insert(1, f"lengths=[{', '.join(map(str, lengths[:_SHOWN_LENGTHS].tolist()))}{more}]")
+        batch = _C.rebuild(self._values, _C.structure_tensors(self), dim, minor_dim, 0)
+        with torch._tensor_str.printoptions(threshold=24, edgeitems=2):
+            rows = [repr(sequence) for sequence in batch[:_SHOWN_SEQUENCES]]
+        rows += ["..."] * (len(lengths) > _SHOWN_SEQUENCES)
+        body = "".join("\n  " + row.replace("\n", "\n  ") + "," for row in rows)
+        return f"JaggedTensor([{body}\n], {', '.join(facts)})"
+
+    # What torch expects of its own jagged class.
+
+    @property
+    def _values(self) -> Tensor:  # type: ignore[override]
+        return _C.stored_values(self)
+
+    @property
+    def _offsets(self) -> Tensor:  # type: ignore[override]
+        return _C.structure_tensors(self)[0]
+
+    @property
+    def _lengths(self) -> Tensor | None:  # type: ignore[override]
+        tensors = _C.structure_tensors(self)
+        return tensors[1] if len(tensors) == 2 and not _C.structure_dims(self)[1] else None
+
+    @property
+    def _minor_offsets(self) -> Tensor:
+        return _C.structure_tensors(self)[1]
+
+    @property
+    def _ragged_idx(self) -> int:  # type: ignore[override]
+        return _C.structure_dims(self)[0]
+
+    @property
+    def _metadata_cache(self) -> dict[str, Any]:  # type: ignore[override]
+        return {}
+
+    def _get_max_seqlen(self) -> int:
+        return torch._nested_get_max_seqlen(self).size(0)
+
+    def _get_min_seqlen(self) -> int:
+        return torch._nested_get_min_seqlen(self).size(0)
+
+    _size = shape  # type: ignore[assignment]
+    _strides = property(Tensor.stride)  # type: ignore[assignment]
+
+    __tensor_flatten__ = _tracing.flatten
+    __tensor_unflatten__ = staticmethod(_tracing.unflatten)  # type: ignore[assignment]
+    _stable_hash_for_caching = _tracing.stable_hash
+
+
+_C.attach(JaggedTensor, _tracing.traced_size, _tracing.traced_stride)
+atexit.register(_C.detach)
