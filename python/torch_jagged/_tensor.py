@@ -15,6 +15,13 @@ _SHOWN_LENGTHS = 16
 _base_shape = Tensor.shape.__get__  # type: ignore[attr-defined]
 
 
+def _shown(size: Any) -> Any:
+    if type(size) is int:
+        return size
+    hint = _tracing.as_hint(size)
+    return RaggedSize.if_ragged(size) if hint is size else hint
+
+
 class JaggedTensor(NestedTensor):
     """What `torch.nested`'s jagged constructors return while the backend is enabled."""
 
@@ -26,10 +33,14 @@ class JaggedTensor(NestedTensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size(map(RaggedSize.if_ragged, _base_shape(self)))
+        return torch.Size(map(_shown, _base_shape(self)))
 
     def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else RaggedSize.if_ragged(Tensor.size(self, dim))
+        return self.shape if dim is None else _shown(Tensor.size(self, dim))
+
+    def stride(self, dim: int | None = None) -> Any:
+        strides = tuple(map(_tracing.as_hint, Tensor.stride(self)))
+        return strides if dim is None else strides[dim]
 
     def offsets(self) -> Tensor:
         """Where each sequence starts in `values()`, then where the last ends. A copy."""

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
+from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+from torch.nested._internal.nested_int import NestedIntNode
 
 from . import _C
 
@@ -49,6 +51,16 @@ def stable_hash(x: Any) -> str:
     names, dims = flatten(x)
     parts = [extract_tensor_metadata_for_cache_key(getattr(x, name)) for name in names]
     return repr((dims, x.requires_grad, parts))
+
+
+def as_hint(size: int | SymInt) -> int | SymInt:
+    """A real tensor's ragged size, while a tracer reads it, in the form that tracers know.
+
+    It must not equal a number, or a graph would be specialised to a batch of equal lengths.
+    """
+    if isinstance(size, int) or TracingContext.try_get() is None or size.node.is_symbolic():
+        return size
+    return SymInt(NestedIntNode(size.node.nested_int(), size.node.nested_int_coeff()))
 
 
 def traced_size(source: Tensor) -> SymInt | None:
