@@ -148,7 +148,7 @@ Tensor from_parts(const Tensor& values, at::TensorList tensors, int64_t dim, int
   }
   // A tracer tells tensors apart by identity, and what it traces was checked when it was made.
   if (is_opaque(tensors[0])) {
-    return wrap_view({values, structure.rebuilt(tensors, rows)});
+    return wrap({values, structure.rebuilt(tensors, rows)});
   }
   if (minor_dim == 0) {
     structure.raggedness = checked(kOp, tensors[0], tensors.size() == 2 ? OptionalTensor(tensors[1]) : std::nullopt, rows);
@@ -161,7 +161,7 @@ Tensor from_parts(const Tensor& values, at::TensorList tensors, int64_t dim, int
     structure.raggedness = structure.pairing->cells();
     TORCH_CHECK(structure.raggedness->rows() == rows, kOp, ": the two offsets make ", structure.raggedness->rows(), " cells, but the values hold ", rows);
   }
-  return wrap_view({values, structure});
+  return wrap({values, structure});
 }
 
 Shape parse_shape(std::string_view op, SymIntArrayRef seen, const RaggednessPtr& candidate) {

@@ -14,7 +14,7 @@ Tensor from_windows(const Tensor& padded, const Tensor& starts, const Tensor& le
 // A copy of the sequences, which may differ in one dim.
 Tensor from_sequences(at::TensorList sequences, std::optional<at::ScalarType> dtype, std::optional<at::Device> device);
 
-// A view of `values` with the structure that `tensors` define; see Structure::tensors.
+// `values`, not copied, with the structure that `tensors` define; see Structure::tensors.
 Tensor from_parts(const Tensor& values, at::TensorList tensors, int64_t dim, int64_t minor_dim, int64_t batch);
 
 // Sizes, some of them ragged, as a structure without holes and the shape of its values. The batch dim

@@ -160,12 +160,24 @@ const SizeNode* node_of(const SymInt& size) {
   return size.is_heap_allocated() ? dynamic_cast<const SizeNode*>(size.toSymNodeImplUnowned()) : nullptr;
 }
 
-// A tracer's sizes are its own symbols. This leads from each back to the raggedness last seen with it.
-thread_local std::unordered_map<std::string, std::weak_ptr<const Raggedness>> traced_raggedness;
+// A tracer's sizes are its own symbols. This leads from each back to a raggedness.
+struct Traced {
+  std::weak_ptr<const Raggedness> raggedness;
+  int64_t recording = 0;
+};
+thread_local std::unordered_map<std::string, Traced> traced;
 
 RaggednessPtr find_traced(const std::string& symbol) {
-  const auto found = traced_raggedness.find(symbol);
-  return found == traced_raggedness.end() ? nullptr : found->second.lock();
+  const auto found = traced.find(symbol);
+  return found == traced.end() ? nullptr : found->second.raggedness.lock();
+}
+
+// Within a recording the first stays: later ones are of gradients, which a forward op must not read.
+void remember_traced(const std::string& symbol, const RaggednessPtr& raggedness, int64_t recording) {
+  std::erase_if(traced, [](const auto& entry) { return entry.second.raggedness.expired(); });
+  if (Traced& known = traced[symbol]; recording == 0 || known.recording != recording) {
+    known = {raggedness, recording};
+  }
 }
 
 } // namespace
@@ -173,10 +185,9 @@ RaggednessPtr find_traced(const std::string& symbol) {
 SymInt ragged_size(const RaggednessPtr& raggedness) {
   const FrontEnd* binding = front_end.load();
   if (raggedness->opaque() && binding != nullptr) {
-    if (auto size = binding->traced_size(raggedness->has_holes() ? raggedness->lengths() : raggedness->offsets())) {
-      std::erase_if(traced_raggedness, [](const auto& entry) { return entry.second.expired(); });
-      traced_raggedness[size->toSymNode()->str()] = raggedness;
-      return *size;
+    if (const auto found = binding->traced_size(raggedness->identity())) {
+      remember_traced(found->first.toSymNode()->str(), raggedness, found->second);
+      return found->first;
     }
   }
   return SymInt(SizeNode::make(raggedness));

@@ -16,8 +16,8 @@ Tensor lasting(Tensor tensor) {
 
 } // namespace
 
-Raggedness::Raggedness(Tensor offsets, Tensor lengths, std::optional<SymInt> rows)
-    : offsets_(lasting(std::move(offsets))), stated_lengths_(lasting(std::move(lengths))), opaque_(is_opaque(offsets_)) {
+Raggedness::Raggedness(Tensor offsets, Tensor lengths, std::optional<SymInt> rows, Tensor identity)
+    : offsets_(lasting(std::move(offsets))), stated_lengths_(lasting(std::move(lengths))), identity_(std::move(identity)), opaque_(is_opaque(offsets_)) {
   if (rows) {
     rows_.get([&] { return *rows; });
   }
@@ -52,7 +52,7 @@ SymInt Raggedness::longest() const {
 }
 
 RaggednessPtr Raggedness::packed() const {
-  return has_holes() ? packed_.get([&] { return from_lengths(stated_lengths_); }) : shared_from_this();
+  return has_holes() ? packed_.get([&] { return std::make_shared<const Raggedness>(offsets_of(stated_lengths_), Tensor(), std::nullopt, stated_lengths_); }) : shared_from_this();
 }
 
 RaggednessPtr Raggedness::scaled(const SymInt& factor) const {

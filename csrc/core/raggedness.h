@@ -20,7 +20,7 @@ class Raggedness : public std::enable_shared_from_this<Raggedness> {
   static RaggednessPtr with_holes(Tensor offsets, Tensor lengths, SymInt stored_rows);
   static RaggednessPtr uniform(const SymInt& batch, const SymInt& length, at::Device device);
 
-  Raggedness(Tensor offsets, Tensor lengths, std::optional<SymInt> rows);
+  Raggedness(Tensor offsets, Tensor lengths, std::optional<SymInt> rows, Tensor identity = {});
 
   const Tensor& offsets() const { return offsets_; }
   const Tensor& lengths() const;
@@ -39,6 +39,8 @@ class Raggedness : public std::enable_shared_from_this<Raggedness> {
 
   // When it is opaque, lengths are unknown until a traced graph runs and the facts are not available.
   bool opaque() const { return opaque_; }
+  // The tensor by which a tracer knows these lengths.
+  const Tensor& identity() const { return identity_.defined() ? identity_ : has_holes() ? stated_lengths_ : offsets_; }
   struct Facts {
     Tensor offsets, lengths; // on the host
     int64_t shortest = 0, longest = 0, hash = 0;
@@ -64,6 +66,7 @@ class Raggedness : public std::enable_shared_from_this<Raggedness> {
  private:
   Tensor offsets_;
   Tensor stated_lengths_;
+  Tensor identity_;
   bool opaque_;
   Lazy<SymInt> rows_;
   Lazy<Tensor> lengths_;

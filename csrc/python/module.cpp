@@ -16,7 +16,7 @@ namespace {
 namespace py = pybind11;
 
 // Set once and never released: tensors can outlive the module.
-py::handle tensor_class, traced_size_function, traced_stride_function;
+py::handle tensor_class, tracing;
 
 void adopt(const at::TensorBase& tensor) {
   const py::gil_scoped_acquire gil;
@@ -28,22 +28,26 @@ void adopt(const at::TensorBase& tensor) {
   Py_DECREF(object);
 }
 
-std::optional<SymInt> traced_size(const Tensor& source) {
+std::optional<std::pair<SymInt, int64_t>> traced_size(const Tensor& source) {
   const py::gil_scoped_acquire gil;
-  return traced_size_function(source).cast<std::optional<SymInt>>();
+  return tracing.attr("traced_size")(source).cast<std::optional<std::pair<SymInt, int64_t>>>();
+}
+
+void traced_count(const SymInt& count) {
+  const py::gil_scoped_acquire gil;
+  tracing.attr("traced_count")(count);
 }
 
 SymInt traced_stride(const SymInt& size, const SymInt& stride) {
   const py::gil_scoped_acquire gil;
-  return traced_stride_function(size, stride).cast<SymInt>();
+  return tracing.attr("traced_stride")(size, stride).cast<SymInt>();
 }
 
-constexpr FrontEnd kFrontEnd{adopt, traced_size, traced_stride};
+constexpr FrontEnd kFrontEnd{adopt, traced_size, traced_count, traced_stride};
 
-void attach(py::object cls, py::object size_function, py::object stride_function) {
+void attach(py::object cls, py::module_ tracing_module) {
   tensor_class = cls.release();
-  traced_size_function = size_function.release();
-  traced_stride_function = stride_function.release();
+  tracing = tracing_module.release();
   front_end = &kFrontEnd;
 }
 
@@ -66,6 +70,11 @@ std::tuple<int64_t, int64_t, int64_t> structure_dims(const Tensor& x) {
 
 Tensor rebuild(const Tensor& values, const std::vector<Tensor>& tensors, int64_t dim, int64_t minor_dim, int64_t batch) {
   return from_parts(values, tensors, dim, minor_dim, batch);
+}
+
+// The same tensor with its cells in the other order.
+Tensor swap_ragged_dims(const Tensor& x) {
+  return wrap(unwrap(x).with_minor(structure_of(x).dim));
 }
 
 void assign_at(const Tensor& x, const py::object& index, const Tensor& value) {
@@ -92,6 +101,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("structure_tensors", wrap_pybind_function(structure_tensors));
   m.def("structure_dims", wrap_pybind_function(structure_dims));
   m.def("rebuild", wrap_pybind_function(rebuild));
+  m.def("swap_ragged_dims", wrap_pybind_function(swap_ragged_dims));
   m.def("assign", wrap_pybind_function(assign_at));
   m.def("coverage", coverage_rows);
   m.def("set_kernels_enabled", set_kernels_enabled);

@@ -146,8 +146,10 @@ class JaggedTensor(NestedTensor):
 
     __tensor_flatten__ = _tracing.flatten
     __tensor_unflatten__ = staticmethod(_tracing.unflatten)  # type: ignore[assignment]
+    __coerce_tangent_metadata__ = _tracing.as_tangent
+    __coerce_same_metadata_as_tangent__ = _tracing.as_expected_tangent
     _stable_hash_for_caching = _tracing.stable_hash
 
 
-_C.attach(JaggedTensor, _tracing.traced_size, _tracing.traced_stride)
+_C.attach(JaggedTensor, _tracing)
 atexit.register(_C.detach)

@@ -4,6 +4,7 @@ Put together around fake values, it runs the same C++ rules, so a graph holds on
 primitives.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -12,37 +13,63 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.nested._internal.nested_int import NestedIntNode
+from torch.utils._python_dispatch import _detect_infra_mode
 
 from . import _C
 
-Dims = tuple[int, int, int]
+# The ragged dim, the second ragged dim or 0, the place of the batch dim, and the parts' names.
+Layout = tuple[int, int, int, tuple[str, ...]]
+
+_BATCH_SECOND, _BATCH_HIDDEN = 1, 2
+_recordings = itertools.count(1)
 
 
-def flatten(x: Any) -> tuple[list[str], Dims]:
-    dims = _C.structure_dims(x)
+def flatten(x: Any) -> tuple[list[str], Layout]:
+    dim, minor_dim, batch = _C.structure_dims(x)
     names = ["_values", "_offsets"]
-    if dims[1]:
+    if minor_dim:
         names.append("_minor_offsets")
     elif x._lengths is not None:
         names.append("_lengths")
     # The number of rows changes with every batch, so no graph should be specialised to it.
-    x._values._dynamo_propagated_dynamic_indices = {dims[0] - 1}
-    return names, dims
+    x._values._dynamo_propagated_dynamic_indices = {dim - 1}
+    return names, (dim, minor_dim, batch, tuple(names))
 
 
-def unflatten(parts: dict[str, Tensor], dims: Dims, sizes: Any, strides: Any) -> Tensor:
-    values, *tensors = parts.values()
-    if sizes is not None and isinstance(tensors[0], FakeTensor):
-        dim, minor_dim, batch = dims
-        seen_at = {0: lambda d: d, 1: lambda d: 0 if d == 1 else d, 2: lambda d: d - 1}[batch]
-        if minor_dim:
-            sources = {dim: parts["_offsets"], minor_dim: parts["_minor_offsets"]}
-        else:
-            sources = {dim: tensors[-1]}
-        for d, source in sources.items():
-            if isinstance(sizes[seen_at(d)], SymInt):
-                source.nested_int_memo = sizes[seen_at(d)]  # type: ignore[attr-defined]
-    return _C.rebuild(values, tensors, *dims)
+def unflatten(parts: dict[str, Tensor], layout: Layout, sizes: Any, strides: Any) -> Tensor:
+    dim, minor_dim, batch, names = layout
+    values, *vectors = (parts[name] for name in names)
+    if sizes is not None and isinstance(vectors[0], FakeTensor):
+        sizes = [None, *sizes] if batch == _BATCH_HIDDEN else list(sizes)
+        if batch == _BATCH_SECOND:
+            sizes[:2] = sizes[1::-1]
+        _tie_batch(sizes[0], vectors[0].size(0) - 1)
+        sources = zip((dim, minor_dim), vectors, strict=True) if minor_dim else [(dim, vectors[-1])]
+        for d, source in sources:
+            if isinstance(sizes[d], SymInt):
+                source.nested_int_memo = sizes[d]  # type: ignore[attr-defined]
+    return _C.rebuild(values, vectors, dim, minor_dim, batch)
+
+
+def _tie_batch(stated: Any, from_offsets: Any) -> None:
+    """Dynamo guards only the parts' sizes, so the batch size must be put in terms of the offsets'."""
+    if isinstance(stated, SymInt) and isinstance(from_offsets, SymInt):
+        symbol, known = stated.node.expr, from_offsets.node.expr
+        if symbol.is_Symbol and symbol not in known.free_symbols:
+            stated.node.shape_env._set_replacement(symbol, known, "jagged batch")
+
+
+def as_tangent(x: Tensor) -> Tensor:
+    return x.contiguous()
+
+
+def as_expected_tangent(x: Tensor, layout: Layout, expected_type: type | None = None) -> Any:
+    """A gradient laid out as the backward graph was traced: packed, its cells in that order."""
+    dim, minor_dim, _, _ = layout
+    x = x.contiguous()
+    if minor_dim and _C.structure_dims(x)[:2] == (minor_dim, dim):
+        x = _C.swap_ragged_dims(x).contiguous()
+    return x if flatten(x)[1] == layout else None
 
 
 def stable_hash(x: Any) -> str:
@@ -63,15 +90,25 @@ def as_hint(size: int | SymInt) -> int | SymInt:
     return SymInt(NestedIntNode(size.node.nested_int(), size.node.nested_int_coeff()))
 
 
-def traced_size(source: Tensor) -> SymInt | None:
+# The three functions below are described in csrc/core/front_end.h.
+
+
+def traced_size(source: Tensor) -> tuple[SymInt, int] | None:
     fake = mb_unwrap_functional_tensor(source)
     if not isinstance(fake, FakeTensor) or fake.fake_mode.shape_env is None:
         return None
     if fake.nested_int_memo is None:
         with fake.fake_mode:
             fake.nested_int_memo = fake.fake_mode.create_symbolic_nested_int()
-    size: SymInt = fake.nested_int_memo
-    return size
+    mode = None if fake is source else _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    recording = 0 if mode is None else vars(mode).setdefault("_jagged_id", next(_recordings))
+    return fake.nested_int_memo, recording
+
+
+def traced_count(count: SymInt) -> None:
+    shape_env = count.node.shape_env
+    if count.node._expr in shape_env.pending_fresh_unbacked_symbols:
+        shape_env.ignorable_fresh_unbacked_symbols.append(count.node._expr)
 
 
 def traced_stride(size: SymInt, stride: int | SymInt) -> int | SymInt:

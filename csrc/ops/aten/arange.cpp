@@ -1,10 +1,11 @@
 // torch.arange up to a ragged size: each row's position, with a hidden batch dim.
 //
-// No argument is a tensor, so this sits on keys that every call passes: ADInplaceOrView, ahead of any
-// tracer, and the backends' own, for inference mode. A dense call pays for one test of its end.
+// No argument is a tensor, so this sits on the backends' own keys, and on the one that comes ahead of
+// a tracer's dispatch mode. A dense call pays for one test of its end.
 #include "core/ragged_size.h"
 #include "core/wrap.h"
 
+#include <ATen/core/PythonFallbackKernel.h>
 #include <ATen/ops/arange_compositeexplicitautograd_dispatch.h>
 
 namespace jagged {
@@ -38,7 +39,8 @@ Tensor arange(DispatchKeySet keys, const Bounds&... bounds, optional<at::ScalarT
   if constexpr (kBackend) {
     return at::compositeexplicitautograd::arange(bounds..., dtype, layout, device, pin);
   } else {
-    return Op::redispatch(keys & c10::after_ADInplaceOrView_keyset, bounds..., dtype, layout, device, pin);
+    const at::impl::MaybeSetTLSOnEntryGuard snapshot;
+    return Op::redispatch(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, c10::DispatchKey::PythonTLSSnapshot), bounds..., dtype, layout, device, pin);
   }
 }
 
@@ -51,7 +53,7 @@ void install(torch::Library& library) {
 
 } // namespace
 
-TORCH_LIBRARY_IMPL(aten, ADInplaceOrView, m) {
+TORCH_LIBRARY_IMPL(aten, PythonTLSSnapshot, m) {
   install<false>(m);
 }
 

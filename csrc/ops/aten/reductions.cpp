@@ -24,9 +24,9 @@ Tensor with_dims_kept(Tensor result, at::IntArrayRef sorted_dims) {
 // All the sequences together are just their values.
 Results across_batch(Call& call, const Jagged& x, at::IntArrayRef dims, bool keepdim) {
   if (!dims.empty()) {
-    Dims shifted;
+    std::vector<int64_t> shifted;
     std::ranges::transform(dims.slice(1), std::back_inserter(shifted), [](int64_t d) { return d - 1; });
-    call["dim"] = at::IntArrayRef(shifted);
+    call["dim"] = shifted;
   }
   return call.on(x.values).map([&](const Tensor& result) { return keepdim ? result.unsqueeze(result.dim() - x.values.dim()) : result; });
 }

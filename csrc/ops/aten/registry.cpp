@@ -4,6 +4,8 @@
 #include "ops/aten/batch_dim.h"
 #include "ops/aten/write.h"
 
+#include <ATen/core/PythonFallbackKernel.h>
+
 #include <sstream>
 
 namespace jagged {
@@ -151,6 +153,16 @@ void refuse(const OperatorHandle& op, Stack*) {
   TORCH_CHECK_NOT_IMPLEMENTED(false, op.operator_name(), " has no rule for jagged tensors. torch_jagged's docs/operators.md lists the ops that do");
 }
 
+// torch calls the *_like ops below autograd, where a dispatch mode would get them before their rule.
+// This key is ahead of modes, and is met only while one is active.
+void ahead_of_modes(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  if (keys.has(kJaggedKey)) {
+    return op.callBoxedForDispatchKey(kJaggedKey, *stack);
+  }
+  const at::impl::MaybeSetTLSOnEntryGuard snapshot;
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::PythonTLSSnapshot), stack);
+}
+
 void install(torch::Library& library) {
   for (const OperatorHandle& op : registry().ops) {
     const std::string name = c10::toString(op.operator_name());
@@ -184,6 +196,14 @@ TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse3, m) {
 
 TORCH_LIBRARY_IMPL(aten, NestedTensorPrivateUse3, m) {
   install(m);
+}
+
+TORCH_LIBRARY_IMPL(aten, PythonTLSSnapshot, m) {
+  for (const auto& [name, entry] : registry().entries) {
+    if (name.name.ends_with("_like")) {
+      m.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<ahead_of_modes>());
+    }
+  }
 }
 
 TORCH_LIBRARY_IMPL(_, NestedTensorPrivateUse3, m) {

@@ -7,10 +7,17 @@
 namespace jagged {
 namespace {
 
+// As many rows as x really has, for an op that does not read them.
+Jagged blank(const Tensor& x) {
+  const Structure packed = structure_of(x).packed();
+  const Tensor& values = impl_of(x).values();
+  return {structure_of(x).raggedness->has_holes() ? values.narrow_symint(packed.dim - 1, 0, packed.raggedness->rows()) : values, packed};
+}
+
 // A result like x, from the op on its values. The layout stays jagged and the lengths follow the device.
 Results like(Call& call) {
   const Tensor self = call.tensor();
-  Jagged x = call.name().ends_with("_like") ? unwrap(self.detach()) : unwrap(self);
+  Jagged x = call.name().ends_with("_like") ? blank(self) : unwrap(self);
   if (IValue* layout = call.find("layout")) {
     const auto wanted = layout->toOptional<at::Layout>().value_or(at::kJagged);
     TORCH_CHECK_NOT_IMPLEMENTED(wanted == at::kJagged || wanted == at::kStrided, call.name(), ": a jagged tensor cannot take layout ", wanted);
