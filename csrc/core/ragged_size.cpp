@@ -174,6 +174,9 @@ RaggednessPtr find_traced(const std::string& symbol) {
 
 // Within a recording the first stays: later ones are of gradients, which a forward op must not read.
 void remember_traced(const std::string& symbol, const RaggednessPtr& raggedness, int64_t recording) {
+  if (recording < 0) {
+    return;
+  }
   std::erase_if(traced, [](const auto& entry) { return entry.second.raggedness.expired(); });
   if (Traced& known = traced[symbol]; recording == 0 || known.recording != recording) {
     known = {raggedness, recording};

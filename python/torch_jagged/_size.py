@@ -60,6 +60,8 @@ class RaggedSize(SymInt):
                 if name.startswith("new_") and name[4:] in _FACTORIES:
                     like = {"dtype": args[0].dtype, "device": args[0].device}
                     return _make(name[4:], args[1:], like | kwargs)
+                if name == "as_strided":
+                    return _ops._as_strided(*args)
                 if name in ("repeat", "unflatten"):
                     return (_repeat if name == "repeat" else _unflatten)(*args, **kwargs)
             bare = any(isinstance(value, RaggedSize) for value in (*args, *kwargs.values()))

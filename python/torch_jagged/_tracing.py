@@ -100,9 +100,11 @@ def traced_size(source: Tensor) -> tuple[SymInt, int] | None:
     if fake.nested_int_memo is None:
         with fake.fake_mode:
             fake.nested_int_memo = fake.fake_mode.create_symbolic_nested_int()
-    mode = None if fake is source else _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
-    recording = 0 if mode is None else vars(mode).setdefault("_jagged_id", next(_recordings))
-    return fake.nested_int_memo, recording
+    mode = _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
+    if mode is None:
+        return fake.nested_int_memo, 0
+    recording = vars(mode).setdefault("_jagged_id", next(_recordings))
+    return fake.nested_int_memo, -1 if fake is source else recording
 
 
 def traced_count(count: SymInt) -> None:

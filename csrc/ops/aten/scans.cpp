@@ -26,7 +26,7 @@ Results mapped(Call& call, const Tensor& x, int64_t dim) {
 }
 
 Results softmax_backward(Call& call) {
-  const Tensor grad = call.tensor(0);
+  const Tensor grad = call.tensor();
   const Tensor output = call.tensor(1);
   return output * (grad - (grad * output).sum(call["dim"].toInt(), true));
 }

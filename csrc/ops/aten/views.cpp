@@ -142,6 +142,25 @@ Results expand_as(Call& call) {
   return expand_to(call.tensor(), call[1].toTensor().sym_sizes());
 }
 
+// torch.compile makes an output that aliases an input this way. The sizes and strides are those of
+// some view of the same values.
+Tensor restrided(const Tensor& self, SymIntArrayRef sizes, SymIntArrayRef strides, std::optional<SymInt> offset) {
+  const ReplayViews replay;
+  const Tensor values = is_jagged(self) ? unwrap_view(self).values : self;
+  if (!any_ragged(sizes)) {
+    return values.as_strided_symint(sizes, strides, std::move(offset));
+  }
+  TORCH_CHECK_NOT_IMPLEMENTED(std::ranges::count_if(sizes, is_ragged) == 1 && !strides.empty() && is_ragged(strides[0]), "as_strided: expected one ragged size, and a ragged stride for the batch in dim 0, but got sizes ", sizes, " and strides ", strides);
+  const int64_t dim = std::ranges::find_if(sizes, is_ragged) - sizes.begin();
+  std::vector<SymInt> steps = strides.vec();
+  const Shape shape = parse_strided_shape("as_strided", sizes, steps, {nullptr, dim});
+  return wrap_view({values.as_strided_symint(shape.values, steps, std::move(offset)), shape.structure});
+}
+
+Results as_strided(Call& call) {
+  return restrided(call.tensor(), call["size"].toSymIntVector(), call["stride"].toSymIntVector(), call.get<SymInt>("storage_offset"));
+}
+
 Results diagonal(Call& call) {
   const Tensor self = call.tensor();
   const int64_t first = call.dim(self.dim(), "dim1");
@@ -181,6 +200,7 @@ const RuleTable kRules("Views", {
     {"squeeze", squeeze, "VKV", kAny},
     {"expand broadcast_to", expand, "-KV", kAny},
     {"expand_as", expand_as, "-KV", kOwn},
+    {"as_strided", as_strided, "V", kOwn},
     {"diagonal", diagonal, "-KV"},
 });
 
@@ -193,6 +213,7 @@ Tensor expand_to(const Tensor& tensor, SymIntArrayRef sizes) {
 // For a dense tensor and ragged sizes, which no rule gets to see.
 TORCH_LIBRARY_FRAGMENT(jagged, m) {
   m.def("_expand(Tensor dense, SymInt[] sizes) -> Tensor", torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, expand_to));
+  m.def("_as_strided(Tensor(a) dense, SymInt[] sizes, SymInt[] strides, SymInt? offset=None) -> Tensor(a)", torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, restrided));
 }
 
 } // namespace jagged
