@@ -1,0 +1,94 @@
+"""Each case of cases.py against the per-sequence loop, over layouts and dtypes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import FAMILIES, NEED_ROWS, WRITES
+from oracle import LAYOUTS, LENGTHS, OTHER_LENGTHS, TOLERANCE, check, sequences, tokens
+
+ANY_LENGTHS = [case for family in FAMILIES.values() for case in family]
+EVERY = ANY_LENGTHS + NEED_ROWS
+
+
+def heads(x):
+    return x.unflatten(-1, (2, -1)).transpose(1, 2)
+
+
+def run(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, writes=False, **options):
+    weight = torch.randn(9, 6).to(dtype).requires_grad_()
+
+    def program(x, y, z, s, i, c, m):
+        names = {"torch": torch, "F": F, "h": heads, "sdpa": F.scaled_dot_product_attention}
+        names |= {"x": x, "y": y, "z": z, "s": s, "i": i, "c": c, "m": m, "w": weight}
+        names |= {"j": x.size(1), "p": x @ z.mT}
+        if not writes:
+            return eval(case, names)
+        names["t"] = x if x.is_nested else x.clone()  # a jagged argument is no leaf
+        exec(case, names)
+        return names["t"]
+
+    check(
+        program,
+        sequences(6, lengths=lengths, dtype=dtype),
+        sequences(6, lengths=lengths, dtype=dtype),
+        sequences(6, lengths=other, dtype=dtype),
+        sequences(lengths=lengths, dtype=dtype),
+        tokens(6, lengths),
+        torch.randn(len(lengths), 6).to(dtype),
+        torch.randn(len(lengths), 6, 6).to(dtype),
+        parameters=[weight],
+        **options,
+    )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("case", EVERY)
+def test_layouts(case, layout):
+    run(case, layout=layout, tol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("case", EVERY)
+def test_dtypes(case, dtype):
+    if "complex" in case and dtype != torch.float32:
+        pytest.skip("no complex type of this width")
+    if "cdist" in case and dtype != torch.float32:
+        pytest.skip("the dense op lacks this dtype")
+    # Half types have ties, among which the dense op may choose another index.
+    order = 1 if dtype == torch.float32 else 0
+    run(case, dtype=dtype, order=order, tol=TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("case", ANY_LENGTHS)
+def test_empty_sequences(case):
+    run(case, lengths=(0, 3, 0, 1, 4), other=(2, 0, 0, 3, 1), tol=1e-7)
+
+
+@pytest.mark.parametrize("case", EVERY)
+def test_batch_of_one(case):
+    run(case, lengths=(4,), other=(3,), tol=1e-7)
+
+
+@pytest.mark.parametrize("case", EVERY)
+def test_without_kernels(case, route):
+    if route == "composites":
+        run(case, tol=1e-7)
+    else:
+        with torch.inference_mode():
+            run(case, layout="holes", order=0, tol=1e-7)
+
+
+@pytest.mark.parametrize("case", EVERY)
+def test_second_derivatives(case):
+    if any(name in case for name in ("cdist", "embedding_bag")):
+        pytest.skip("the dense op has none")
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        run(case, order=2, tol=1e-6)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("case", WRITES)
+def test_writes(case, layout):
+    run(case, writes=True, layout=layout, order=2)
+    with torch.inference_mode():
+        run(case, writes=True, layout=layout, order=0)
