@@ -27,12 +27,12 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/*.cpp)
 # Static objects are made in link order, and the registry reads the rule tables.
 list(FILTER sources EXCLUDE REGEX "/registry.cpp$")
 add_library(torch_jagged SHARED ${sources} csrc/ops/aten/registry.cpp ${jagged_kernels_OBJECTS})
-target_compile_options(torch_jagged PRIVATE -O1 -finline-small-functions -Wno-maybe-uninitialized)
+target_compile_options(torch_jagged PRIVATE -O2 -Wno-maybe-uninitialized)
 target_precompile_headers(torch_jagged PRIVATE csrc/core/torch.h)
 target_link_libraries(torch_jagged PUBLIC torch::cpu)
 target_link_options(torch_jagged PRIVATE LINKER:--no-undefined)
 
-Python_add_library(_C MODULE csrc/python/module.cpp)
+Python_add_library(_C MODULE csrc/python/module.cpp csrc/python/varargs.cpp)
 target_compile_options(_C PRIVATE -O1 -fvisibility=hidden)
 target_link_libraries(_C PRIVATE torch_jagged torch::python)
 

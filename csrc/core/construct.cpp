@@ -78,21 +78,18 @@ Tensor from_windows(const Tensor& padded, const Tensor& given_starts, const Tens
   TORCH_CHECK(padded.dim() >= 2, kOp, ": the tensor must have at least 2 dims, but got shape ", padded.sym_sizes());
   check_values(kOp, padded, 1);
   const SymInt batch = padded.sym_size(0);
-  const at::Scalar width(padded.sym_size(1));
   const auto for_each_sequence = [&](const char* name, const Tensor& given) {
     const Tensor vector = given.dim() == 0 ? given.unsqueeze(0) : given;
     check_index_vector(kOp, name, vector, padded.device());
     TORCH_CHECK(known_equal(vector.sym_size(0), 1) || expect(vector.sym_size(0).sym_eq(batch)), kOp, ": ", name, " must have 1 or ", batch, " elements, but got ", vector.sym_size(0));
-    return cast(vector, at::kLong).expand_symint({batch});
+    return cast(known_equal(vector.sym_size(0), batch) ? vector : vector.expand_symint({batch}), at::kLong);
   };
   const Tensor starts = for_each_sequence("starts", given_starts);
-  const Tensor lengths = for_each_sequence("lengths", given_lengths).clone(at::MemoryFormat::Contiguous);
-  const Tensor room = at::rsub(starts, width);
-  require(at::minimum(at::minimum(starts, lengths), at::minimum(room, room - lengths)) >= 0, c10::str(kOp, ": starts and lengths must lie within dim 1, but sequence {} starts at {0} with length {1}, where {2} rows are left"), {starts, lengths, room});
+  const Tensor lengths = for_each_sequence("lengths", given_lengths);
+  const Tensor offsets = prim::window_offsets(starts, lengths, padded.sym_size(1));
   const ReplayViews replay;
   const Tensor values = padded.view_symint(concat({batch * padded.sym_size(1)}, padded.sym_sizes().slice(2)));
-  const Tensor offsets = at::add(at::constant_pad_nd(starts, {0, 1}), iota(batch + 1, padded.device()), width);
-  return wrap_view({values, {Raggedness::with_holes(offsets, lengths, values.sym_size(0))}});
+  return wrap_view({values, {Raggedness::with_holes(offsets, lengths.clone(at::MemoryFormat::Contiguous), values.sym_size(0))}});
 }
 
 Tensor from_sequences(at::TensorList sequences, std::optional<at::ScalarType> dtype, std::optional<at::Device> device) {

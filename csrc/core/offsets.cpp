@@ -2,6 +2,8 @@
 
 #include "core/primitives.h"
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
 namespace jagged {
 
 void check_index_vector(std::string_view op, std::string_view name, const Tensor& vector, at::Device device) {
@@ -15,6 +17,14 @@ void check_index_vector(std::string_view op, std::string_view name, const Tensor
 void check_offsets_form(std::string_view op, const Tensor& offsets, at::Device device) {
   check_index_vector(op, "offsets", offsets, device);
   TORCH_CHECK(expect(offsets.sym_size(0).sym_ge(1)), op, ": offsets must have one element more than the batch has sequences, but got none");
+}
+
+bool is_host_vector(const Tensor& vector) {
+  return !is_opaque(vector) && vector.is_cpu() && vector.scalar_type() == at::kLong && vector.is_contiguous() && c10::impl::TorchDispatchModeTLS::stack_len() == 0;
+}
+
+Tensor new_host_vector(int64_t size) {
+  return at::detail::empty_cpu({size}, at::kLong);
 }
 
 Tensor on_host(const Tensor& vector) {
@@ -57,11 +67,28 @@ Tensor ends_of(const Tensor& offsets) {
   return offsets.slice(0, 1);
 }
 
+// On the CPU these two are plain loops: a batch is so small that dispatch would be most of the cost.
 Tensor lengths_of(const Tensor& offsets) {
+  if (is_host_vector(offsets)) {
+    const auto all = numbers(offsets);
+    Tensor lengths = new_host_vector(std::ssize(all) - 1);
+    std::transform(all.begin() + 1, all.end(), all.begin(), lengths.data_ptr<int64_t>(), std::minus{});
+    return lengths;
+  }
   return ends_of(offsets) - starts_of(offsets);
 }
 
 Tensor offsets_of(const Tensor& lengths) {
+  if (is_host_vector(lengths)) {
+    Tensor offsets = new_host_vector(lengths.numel() + 1);
+    int64_t* total = offsets.data_ptr<int64_t>();
+    *total = 0;
+    for (const int64_t length : numbers(lengths)) {
+      TORCH_CHECK(!__builtin_add_overflow(total[0], length, &total[1]), "the lengths of a jagged tensor add up to more than its size can hold");
+      ++total;
+    }
+    return offsets;
+  }
   return at::constant_pad_nd(lengths.cumsum(0), {1, 0});
 }
 

@@ -9,6 +9,9 @@ namespace jagged {
 void check_index_vector(std::string_view op, std::string_view name, const Tensor& vector, at::Device device);
 void check_offsets_form(std::string_view op, const Tensor& offsets, at::Device device);
 
+// Whether a loop may stand in for ops on it: it is as on_host() gives, and no mode is watching.
+bool is_host_vector(const Tensor& vector);
+Tensor new_host_vector(int64_t size);
 // Contiguous int64 on the CPU; the same tensor if it is that already.
 Tensor on_host(const Tensor& vector);
 std::span<const int64_t> numbers(const Tensor& host_vector);

@@ -80,6 +80,7 @@ inline const Primitive<Two(In query, In key, In value, In query_offsets, In key_
 inline const Primitive<Three(In grad, In output, In logsumexp, In query, In key, In value, In query_offsets, In key_offsets, const OptionalTensor& key_bias, const OptionalTensor& pair_bias, const OptionalTensor& seed, double scale, double dropout_p, Bound left, Bound right, bool align_end)> attention_backward{"_attention_backward"};
 
 inline const Primitive<Tensor(In offsets, const OptionalTensor& lengths, SymInt rows, std::string op)> checked_offsets{"_checked_offsets"};
+inline const Primitive<Tensor(In starts, In lengths, SymInt width)> window_offsets{"_window_offsets"};
 inline const Primitive<Tensor(In holds, at::TensorList facts, std::string message, bool index_error)> check{"_check"};
 
 } // namespace jagged::prim

@@ -5,6 +5,7 @@
 #include "ops/aten/registry.h"
 #include "ops/aten/write.h"
 #include "ops/jagged/sequences.h"
+#include "python/varargs.h"
 
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -103,6 +104,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("rebuild", wrap_pybind_function(rebuild));
   m.def("swap_ragged_dims", wrap_pybind_function(swap_ragged_dims));
   m.def("assign", wrap_pybind_function(assign_at));
+  m.def("gather_sizes", gather_sizes);
   m.def("coverage", coverage_rows);
   m.def("set_kernels_enabled", set_kernels_enabled);
 }

@@ -11,7 +11,8 @@ import torch.nested._internal.nested_tensor as stock
 import torch.nn.functional as F
 from torch.testing._comparison import TensorLikePair
 
-from . import _constructors, _functional, _masked, _multihead, _storage
+from . import _C, _constructors, _functional, _masked, _multihead, _storage
+from ._size import RaggedSize
 from ._tensor import JaggedTensor
 
 Function = Callable[..., Any]
@@ -61,6 +62,12 @@ _PATCHES: list[tuple[Any, str, Callable[[Any], Any]]] = [
     *((torch.masked, name, _divert(_masked.call)) for name in _masked.NAMES),
 ]
 
+# These are changed in C, so that torch.ones(j, j) parses; see csrc/python/varargs.h.
+_TAKE_SEVERAL_SIZES: list[object] = [
+    *(vars(torch._C._VariableFunctionsClass)[name].__func__ for name in ("empty", "ones", "rand", "randn", "zeros")),
+    *(vars(torch._C.TensorBase)[name] for name in ("new_empty", "new_ones", "new_zeros")),
+]
+
 _lock = threading.Lock()
 _originals: list[Any] = []
 
@@ -78,6 +85,7 @@ def enable() -> None:
             for index, (owner, name, _) in enumerate(_PATCHES):
                 _originals.append(vars(owner).get(name, getattr(owner, name)))
                 setattr(owner, name, _patched(index, _originals[-1]))
+            _C.gather_sizes(_TAKE_SEVERAL_SIZES, RaggedSize)
 
 
 def disable() -> None:
@@ -86,3 +94,4 @@ def disable() -> None:
         for (owner, name, _), original in zip(_PATCHES, _originals, strict=False):
             setattr(owner, name, original)
         _originals.clear()
+        _C.gather_sizes([], RaggedSize)

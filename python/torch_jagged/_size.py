@@ -21,7 +21,7 @@ _DENSE_METHODS = {
 }
 _TAKES_SIZES = {
     *_DENSE_METHODS,
-    *("narrow", "repeat", "select", "split", "tile", "topk", "unflatten", "resize"),
+    *("narrow", "repeat", "select", "split", "tile", "topk", "unflatten", "sym_max", "sym_min"),
     *("new_empty", "new_full", "new_ones", "new_zeros", "getitem", "setitem"),
 }
 _ARITHMETIC = {
@@ -64,18 +64,22 @@ class RaggedSize(SymInt):
                     return _ops._as_strided(*args)
                 if name in ("repeat", "unflatten"):
                     return (_repeat if name == "repeat" else _unflatten)(*args, **kwargs)
+            if name in ("getitem", "setitem"):
+                index = args[1] if isinstance(args[1], tuple) else (args[1],)
+                if any(isinstance(part, RaggedSize) for part in index):
+                    raise TypeError("a ragged size cannot be an index. For x[:, j - 1], write x[:, -1]")
             bare = any(isinstance(value, RaggedSize) for value in (*args, *kwargs.values()))
             if bare and name not in _TAKES_SIZES and not hasattr(func, "_schema"):
                 _refuse(name)
             return func(*args, **kwargs)
 
     def __truediv__(self, other: object) -> Any:
-        return NotImplemented if isinstance(other, Tensor) else _refuse("/")
+        return NotImplemented if isinstance(other, Tensor) else _refuse("a quotient or power")
 
     def __float__(self) -> float:
         return float(int(self))
 
-    __rtruediv__ = __truediv__
+    __rtruediv__ = __pow__ = __rpow__ = __truediv__
 
 
 def _keep_class(name: str) -> Callable[..., Any]:
@@ -87,7 +91,7 @@ def _keep_class(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in "add radd sub rsub mul rmul floordiv rfloordiv mod neg sym_min sym_max".split():
+for _name in "add radd sub rsub mul rmul floordiv rfloordiv mod rmod neg sym_min sym_max".split():
     setattr(RaggedSize, f"__{_name}__", _keep_class(f"__{_name}__"))
 
 

@@ -44,7 +44,7 @@ SLICING = lines("""
 x[:, 1:] ; x[:, :-1] ; x[:, -3:] ; x[:, ::2] ; x[:, 1:-1:3] ; x[:, 5:2] ; x[:, :] ; x[:, :j] ; x[:, j // 2 :]
 h(x)[:, :, 1:] ; x[..., 1::2] ; x[..., -1] ; h(x)[:, 1] ; x.split([2, 4], 2) ; x.chunk(3, -1) ; x.unbind(2)
 x.tensor_split(4, 2) ; x[..., [0, 3]] ; x[..., w[0] > 0] ; h(x)[:, [1, 0, 1]] ; x.index_select(2, torch.arange(2))
-x.gather(2, i[..., None]) ; x.scatter(2, i[..., None], 1.5) ; x.scatter_add(2, i[..., None], y)
+x.gather(2, i[..., None]) ; x.scatter(2, i[..., None], 1.5) ; x.scatter_add(2, i[..., None], y[..., :1])
 x.gather(1, y.argsort(1)) ; x.take_along_dim(s.argsort(1)[..., None], 1) ; c.gather(1, i)
 x.scatter(1, y.argsort(1), y) ; c.scatter_add(1, i, s) ; m.scatter_reduce(1, i[..., None].expand_as(x), x, "amax")
 x.masked_select(y > 0)[None] if not x.is_nested else x.masked_select(y > 0) ; x.masked_scatter(y > 0, torch.ones(999).to(x))
@@ -96,14 +96,14 @@ torch.zeros(x.shape) + x ; torch.full((len(x), j), 2) * s ; x.new_zeros(len(x), 
 
 ATTENTION = lines("""
 sdpa(h(x), h(y), h(x)) ; sdpa(h(x), h(z), h(z), scale=0.3) ; sdpa(h(x), h(z), h(z), is_causal=True) ; sdpa(x, z, z[..., :2])
-sdpa(h(x), h(y)[:, :1], h(y)[:, 1:], enable_gqa=True) ; sdpa(h(m), h(x), h(y)) ; sdpa(h(x), h(m), h(m)) ; sdpa(x[:, None], h(torch.cat([z, z], 2)), z[:, None])
+sdpa(h(x), h(y)[:, :1], h(y)[:, 1:], enable_gqa=True) ; sdpa(h(m), h(x), h(y)) ; sdpa(h(x), h(m), h(m))
 sdpa(h(m), h(x), h(y), (s > -9)[:, None, None]) ; sdpa(h(z), h(x), h(y), s[:, None, None]) ; sdpa(h(x), h(z), h(z), p[:, None].detach())
 sdpa(h(x), h(z), h(z), h(y) @ h(z).mT) ; sdpa(h(x), h(z), h(z), p[:, None] > 0) ; sdpa(m, x, y, (m @ x.mT).detach()) ; sdpa(x, y, y, torch.ones(j, j, dtype=torch.bool).tril())
 """)
 
 # These need two rows or more in every sequence.
 NEED_ROWS = lines("""
-x[:, 0] ; x[:, -1] ; x[:, j - 1] ; h(x)[:, :, 1] ; x[:, [1, -1]] ; h(x)[:, :, torch.tensor([[0], [1]])] ; x.narrow(1, -2, 2) ; x - x[:, :1]
+x[:, 0] ; x[:, -1] ; x.select(1, j - 1) ; h(x)[:, :, 1] ; x[:, [1, -1]] ; h(x)[:, :, torch.tensor([[0], [1]])] ; x.narrow(1, -2, 2) ; x - x[:, :1]
 x[:, :1].squeeze(1) ; x[:, :1].expand(-1, 3, -1) ; x.split([1, j - 1], 1) ; x.chunk(2, 1) ; x.gather(1, (c[:, None] > 0).long())
 x.index_select(1, torch.tensor([1, 1])) ; F.pad(x.mT, (1, 1), "reflect") ; F.pad(x.mT, (3, 1), "replicate") ; F.pad(x.mT, (2, 1), "circular")
 F.pad(x, (0, 0, -1, 2)) ; x.mean(1) ; h(x).mean((2, 3)) ; x.masked_fill(y > 2, torch.nan).nanmean(1) ; x.amax(1) ; x.amin((1, 2)) ; x.relu().amax(1)
@@ -121,13 +121,13 @@ F.adaptive_avg_pool1d(x.mT, 3) ; F.adaptive_max_pool1d(x.mT, 2, True) ; F.interp
 F.interpolate(z.mT, j, mode="linear", align_corners=True) ; F.embedding_bag(i, w, mode="max") ; F.embedding_bag(i, w, mode="sum", per_sample_weights=s)
 F.cross_entropy(x.mT, i, w[0].detach().abs(), reduction="none") ; F.cross_entropy(s, (c[:, 0] > 0).long(), reduction="none", label_smoothing=0.1)
 F.cross_entropy(s, y[..., 0].softmax(1), reduction="none") ; F.triplet_margin_loss(x, y, c[:, None].expand_as(x), reduction="none")
-torch.searchsorted(s.sort(1).values, c) ; torch.masked.mean(x, 1, mask=y > -9) ; torch.masked.softmax(x, 1, mask=s[..., None] > -9)
+sdpa(x[:, None], h(torch.cat([z, z], 2)), z[:, None]) ; torch.searchsorted(s.sort(1).values, c) ; torch.masked.mean(x, 1, mask=y > -9) ; torch.masked.softmax(x, 1, mask=s[..., None] > -9)
 """)
 
 # Statements, after which `t` is the result. It starts as a copy of x in the same layout.
 WRITES = lines("""
 t.mul_(y) ; t.add_(c[:, None]) ; t.sin_().mul_(t.detach().clone()) ; t[..., :2].mul_(y[..., 2:4]) ; t.mT[:, 1].zero_() ; h(t)[:, 0].exp_()
-t.masked_fill_(y > 0, 1) ; F.relu(t, inplace=True) ; t.copy_(c[:, None]) ; t.cumsum_(1) ; t.tril_() ; t.scatter_add_(2, i[..., None], y) ; t.fill_(2).mul_(y)
+t.masked_fill_(y > 0, 1) ; F.relu(t, inplace=True) ; t.copy_(c[:, None]) ; t.cumsum_(1) ; t.tril_() ; t.scatter_add_(2, i[..., None], y[..., :1]) ; t.fill_(2).mul_(y)
 t[:, 0] = c ; t[:, -1, 2] = 5 ; t[:, 1:] = y[:, :-1] ; t[:, ::2] = w[0] ; t[..., 1] = s ; t[:, [0, 1]] = m[:, :2] ; t[..., [1, 4]] = y[..., :2]
 t[y > 0] = 0 ; t[s > 0] = w[0] ; t[...] = y ; t[:, 1:] += y[:, 1:] ; t[:, 0] *= c ; t[:, 1:, :2] *= 2 ; t[:, :-1][:, 1:].neg_() ; t[:, None, 0] = c[:, None]
 t.narrow(1, 0, 1).add_(1) ; t.split([1, j - 1], 1)[1].detach().mul_(1)

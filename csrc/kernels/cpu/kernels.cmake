@@ -15,7 +15,7 @@ function(add_cpu_kernels name)
   file(GLOB plain CONFIGURE_DEPENDS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/*.cpp")
   file(GLOB simd CONFIGURE_DEPENDS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/simd/*.cpp")
   # Without contraction, a result does not depend on which copy of a loop computed it.
-  set(flags -fvisibility=hidden -ffp-contract=off -fno-math-errno ${ARGN})
+  set(flags -fvisibility=hidden -ffp-contract=off -fno-math-errno -fno-tree-loop-distribute-patterns ${ARGN})
 
   add_library(${name} OBJECT ${plain})
   target_compile_options(${name} PRIVATE -fopenmp ${flags})

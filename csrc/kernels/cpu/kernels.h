@@ -7,6 +7,11 @@
 
 namespace jagged::kernels::cpu {
 
+struct Piece {
+  const int64_t* offsets;
+  const void* data;
+};
+
 // The kernels of simd/, which are compiled once for each instruction set.
 struct VectorKernels {
   // out is (batch, width). An empty sequence gives the identity, or NaN for a mean.
@@ -21,6 +26,18 @@ struct VectorKernels {
   void (*matmul)(const GroupedMatmul&);
   void (*attention)(const Attention&);
   void (*attention_backward)(const Attention&, const AttentionGradients&);
+
+  // For these copies an element is a byte: `width` is the size of a row, and dtype is unused.
+
+  // Sequence i of `out` is read from row starts[i] of `source` on.
+  void (*take_ranges)(const Rows& out_rows, const int64_t* starts, const void* source, void* out);
+  // Sequence i of `x` is written from row starts[i] of `out` on, and all other rows are `filler`.
+  // The ranges ascend and do not overlap.
+  void (*put_ranges)(const Rows&, const int64_t* starts, const void* x, const void* filler, int64_t out_rows, void* out);
+  // Each row of sequence i is row i of `source`.
+  void (*broadcast)(const Rows& out_rows, const void* source, void* out);
+  // Sequence i of `out` is sequence i of each piece in turn.
+  void (*interleave)(const Rows& out_rows, std::span<const Piece> pieces, void* out);
 };
 
 // Those for the instruction set that torch itself uses.
@@ -35,22 +52,5 @@ void arg_extreme(const Rows&, bool largest, const void* x, int64_t* positions);
 void running_arg_extreme(const Rows&, bool largest, const void* x, int64_t* positions);
 // Stable, with NaN as the largest. Given `keep` >= 0, only so many positions a sequence.
 void argsort(const Rows&, bool descending, int64_t keep, const void* x, int64_t* positions);
-
-// For the copies below, an element is a byte: `width` is the size of a row, and dtype is unused.
-
-// Sequence i of `out` is read from row starts[i] of `source` on.
-void take_ranges(const Rows& out_rows, const int64_t* starts, const void* source, void* out);
-// Sequence i of `x` is written from row starts[i] of `out` on, and all other rows are `filler`.
-// The ranges ascend and do not overlap.
-void put_ranges(const Rows&, const int64_t* starts, const void* x, const void* filler, int64_t out_rows, void* out);
-// Each row of sequence i is row i of `source`.
-void broadcast(const Rows& out_rows, const void* source, void* out);
-
-struct Piece {
-  const int64_t* offsets;
-  const void* data;
-};
-// Sequence i of `out` is sequence i of each piece in turn.
-void interleave(const Rows& out_rows, std::span<const Piece> pieces, void* out);
 
 } // namespace jagged::kernels::cpu

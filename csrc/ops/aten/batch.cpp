@@ -24,6 +24,19 @@ Tensor as_sequence(const Tensor& rows, const Structure& structure, const SymInt&
   return rows.movedim(dims, {0, 1}).squeeze(1).unflatten_symint(0, matrix).movedim({0, 1}, dims);
 }
 
+// Autograd refuses a differentiable write to these, or to their base while they are in use.
+std::vector<Tensor> views_of(const Tensor& x, c10::function_ref<std::vector<Tensor>()> make) {
+  namespace autograd = torch::autograd;
+  const bool tracked = !x.is_inference() && !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView);
+  const at::AutoDispatchBelowADInplaceOrView below;
+  std::vector<Tensor> views = make();
+  const Tensor base = tracked && x.is_view() ? Tensor(x._base()) : x;
+  for (size_t i = 0; tracked && i < views.size(); ++i) {
+    autograd::make_variable_differentiable_view(views[i], autograd::ViewInfo(base, nullptr, nullptr), std::nullopt, true, autograd::CreationMeta::MULTI_OUTPUT_NODE);
+  }
+  return views;
+}
+
 } // namespace
 
 Tensor sequence_at(const Tensor& self, const SymInt& index) {
@@ -36,7 +49,9 @@ Tensor sequence_at(const Tensor& self, const SymInt& index) {
 }
 
 std::vector<Tensor> sequences_of(const Tensor& self) {
-  const Jagged x{exposed_values(self), structure_of(self)};
+  // Views that come several at a time are never replayed, so with no gradient they need only a base.
+  const bool untracked = !self.requires_grad() && !structure_of(self).pairing && !is_opaque(impl_of(self).values());
+  const Jagged x{untracked ? impl_of(self).values() : exposed_values(self), structure_of(self)};
   const Raggedness& raggedness = x.raggedness();
   const int64_t batch = x.batch().guard_int(__FILE__, __LINE__);
   // One split, holes included, so that backward is one concatenation.
@@ -52,7 +67,8 @@ std::vector<Tensor> sequences_of(const Tensor& self) {
   if (holes) {
     sizes.push_back(raggedness.rows() - reached);
   }
-  std::vector<Tensor> pieces = batch == 0 ? std::vector<Tensor>() : x.values.split_with_sizes_symint(sizes, x.dim() - 1);
+  const auto split = [&] { return batch == 0 ? std::vector<Tensor>() : x.values.split_with_sizes_symint(sizes, x.dim() - 1); };
+  std::vector<Tensor> pieces = untracked ? views_of(self, split) : split();
   for (int64_t i = 0; (holes || x.structure.pairing) && i < batch; ++i) {
     pieces[i] = as_sequence(pieces[holes ? 2 * i + 1 : i], x.structure, i);
   }

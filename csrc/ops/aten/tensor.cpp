@@ -121,7 +121,7 @@ Results extreme_length(Call& call) {
 // Autograd compares only the shapes of these; lengths are compared when a gradient is unwrapped.
 Results size_token(Call& call) {
   const Tensor& offsets = structure_of(call.tensor()).raggedness->offsets();
-  return is_opaque(offsets) ? offsets.new_empty({0}) : Tensor(at::detail::empty_cpu({0}, at::kLong));
+  return is_opaque(offsets) ? offsets.new_empty({0}) : new_host_vector(0);
 }
 
 Results view_from_jagged(Call& call) {

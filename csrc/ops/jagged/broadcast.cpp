@@ -18,7 +18,7 @@ Tensor broadcast(const Tensor& dense, const Tensor& offsets, SymInt rows) {
   if (!has_copy_kernel(dense)) {
     return out.copy_(dense.repeat_interleave(sequences.lengths(dense.device()), 0, out.size(0)));
   }
-  kernels::cpu::broadcast(sequences.byte_rows(out), dense.contiguous().const_data_ptr(), out.data_ptr());
+  kernels::cpu::vector_kernels().broadcast(sequences.byte_rows(out), dense.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 

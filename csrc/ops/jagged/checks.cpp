@@ -26,6 +26,30 @@ Tensor checked_offsets(const Tensor& offsets, const OptionalTensor& lengths, Sym
   return copy;
 }
 
+// The offsets, in a flattened padded batch, of a window of each sequence.
+Tensor window_offsets(const Tensor& starts, const Tensor& lengths, SymInt given_width) {
+  constexpr const char* kOp = "torch.nested.narrow";
+  check_index_vector(kOp, "starts", starts, starts.device());
+  check_matches(kOp, "lengths", lengths, starts.sym_sizes(), starts);
+  if (is_opaque(starts)) {
+    return new_rows(starts, {starts.sym_size(0) + 1}, at::kLong);
+  }
+  const int64_t width = given_width.expect_int();
+  const Tensor firsts = on_host(starts);
+  const Tensor counts = on_host(lengths);
+  const Tensor offsets = new_host_vector(starts.size(0) + 1);
+  const int64_t* length = counts.const_data_ptr<int64_t>();
+  int64_t* offset = offsets.data_ptr<int64_t>();
+  int64_t i = 0;
+  for (const int64_t start : numbers(firsts)) {
+    TORCH_CHECK(start >= 0 && start <= width && length[i] >= 0 && length[i] <= width - start, kOp, ": starts and lengths must lie within the ", width, " rows of dim 1, but sequence ", i, " starts at ", start, " with length ", length[i]);
+    offset[i] = i * width + start;
+    ++i;
+  }
+  offset[i] = i * width;
+  return starts.is_cpu() ? offsets : offsets.to(starts.device());
+}
+
 void substitute(std::string& text, const std::string& mark, int64_t number) {
   for (size_t at = text.find(mark); at != std::string::npos; at = text.find(mark, at)) {
     text.replace(at, mark.size(), std::to_string(number));
@@ -54,6 +78,7 @@ Tensor check(const Tensor& holds, at::TensorList facts, std::string message, boo
 
 TORCH_LIBRARY_FRAGMENT(jagged, m) {
   define(m, prim::checked_offsets, "(Tensor offsets, Tensor? lengths, SymInt rows, str op) -> Tensor", checked_offsets);
+  define(m, prim::window_offsets, "(Tensor starts, Tensor lengths, SymInt width) -> Tensor", window_offsets);
   define(m, prim::check, "(Tensor holds, Tensor[] facts, str message, bool index_error) -> Tensor", check);
 }
 

@@ -54,7 +54,7 @@ Tensor take_ranges(const Tensor& source, const Tensor& starts, const Tensor& off
   if (!has_copy_kernel(source) || (!source.is_contiguous() && source.size(0) > 2 * out.size(0))) {
     return at::index_select_out(out, source, 0, ranges.row_numbers(source.device()));
   }
-  kernels::cpu::take_ranges(sequences.byte_rows(out), ranges.starts(), source.contiguous().const_data_ptr(), out.data_ptr());
+  kernels::cpu::vector_kernels().take_ranges(sequences.byte_rows(out), ranges.starts(), source.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 
@@ -72,7 +72,7 @@ Tensor put_ranges(const Tensor& values, const Tensor& starts, const Tensor& offs
     return (fill.equal(0) ? out.zero_() : out.fill_(fill).index_fill_(0, targets, 0)).index_add_(0, targets, values);
   }
   const Tensor filler = new_rows(values, {1}).fill_(fill);
-  kernels::cpu::put_ranges(sequences.byte_rows(out), ranges.starts(), values.contiguous().const_data_ptr(), filler.const_data_ptr(), out.size(0), out.data_ptr());
+  kernels::cpu::vector_kernels().put_ranges(sequences.byte_rows(out), ranges.starts(), values.contiguous().const_data_ptr(), filler.const_data_ptr(), out.size(0), out.data_ptr());
   return out;
 }
 
@@ -119,7 +119,7 @@ Tensor cat(at::TensorList values, at::TensorList offsets) {
   }
   kernels::Rows layout = parts[0].byte_rows(out);
   layout.offsets = total.data();
-  kernels::cpu::interleave(layout, pieces, out.data_ptr());
+  kernels::cpu::vector_kernels().interleave(layout, pieces, out.data_ptr());
   return out;
 }
 

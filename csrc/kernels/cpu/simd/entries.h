@@ -1,7 +1,7 @@
 // The kernels of this folder, for the instruction set being compiled. kernels.h describes them.
 #pragma once
 
-#include "kernels/arguments.h"
+#include "kernels/cpu/kernels.h"
 
 namespace jagged::kernels::cpu::CPU_CAPABILITY {
 
@@ -14,5 +14,9 @@ void norm_backward(const Rows&, bool centred, double eps, const void* dy, const 
 void matmul(const GroupedMatmul&);
 void attention(const Attention&);
 void attention_backward(const Attention&, const AttentionGradients&);
+void take_ranges(const Rows&, const int64_t* starts, const void* source, void* out);
+void put_ranges(const Rows&, const int64_t* starts, const void* x, const void* filler, int64_t out_rows, void* out);
+void broadcast(const Rows&, const void* source, void* out);
+void interleave(const Rows&, std::span<const Piece> pieces, void* out);
 
 } // namespace jagged::kernels::cpu::CPU_CAPABILITY

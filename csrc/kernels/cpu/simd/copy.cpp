@@ -1,12 +1,12 @@
 // Copies of row ranges.
-#include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/cpu/simd/entries.h"
 
 #include <array>
 #include <cstddef>
 #include <cstring>
 
-namespace jagged::kernels::cpu {
+namespace jagged::kernels::cpu::CPU_CAPABILITY {
 namespace {
 
 int64_t copy_grain(const Rows& rows) {
@@ -19,6 +19,26 @@ const std::byte* row_of(const void* data, int64_t row, int64_t width) {
 
 std::byte* row_of(void* data, int64_t row, int64_t width) {
   return static_cast<std::byte*>(data) + row * width;
+}
+
+// For ranges of a few kilobytes memcpy turns to `rep movsb`, which on some CPUs is at half the speed
+// of this loop.
+void copy_bytes(std::byte* to, const std::byte* from, int64_t size) {
+  using Block = char __attribute__((vector_size(32), aligned(1), may_alias));
+  constexpr int64_t kStep = 2 * sizeof(Block);
+  if (size < kStep) {
+    std::memcpy(to, from, size);
+    return;
+  }
+  const auto step = [&](int64_t at) {
+    for (int i = 0; i < 2; ++i) {
+      reinterpret_cast<Block*>(to + at)[i] = reinterpret_cast<const Block*>(from + at)[i];
+    }
+  };
+  for (int64_t at = 0; at < size - kStep; at += kStep) {
+    step(at);
+  }
+  step(size - kStep);
 }
 
 template <size_t kBytes>
@@ -47,10 +67,10 @@ void repeat_row(std::byte* out, const std::byte* row, int64_t width, int64_t cou
   constexpr int64_t kLongCopy = 2048;
   const int64_t total = width * count;
   int64_t block = std::min(width, total);
-  std::memcpy(out, row, block);
+  copy_bytes(out, row, block);
   for (int64_t done = block; done < total;) {
     const int64_t size = std::min(block, total - done);
-    std::memcpy(out + done, out, size);
+    copy_bytes(out + done, out, size);
     done += size;
     block = block < kLongCopy ? done : block;
   }
@@ -63,7 +83,7 @@ void take_ranges(const Rows& rows, const int64_t* starts, const void* source, vo
   parallel_rows(rows, copy_grain(rows), [&](int64_t i, int64_t begin, int64_t end) {
     if (begin < end) {
       const int64_t from = starts[i] + begin - rows.offsets[i];
-      std::memcpy(row_of(out, begin, width), row_of(source, from, width), (end - begin) * width);
+      copy_bytes(row_of(out, begin, width), row_of(source, from, width), (end - begin) * width);
     }
   });
 }
@@ -87,7 +107,7 @@ void put_ranges(const Rows& rows, const int64_t* starts, const void* x, const vo
       const int64_t count = std::min(range_end(i), end) - row;
       if (count > 0) {
         const int64_t from = rows.offsets[i] + row - starts[i];
-        std::memcpy(row_of(out, row, width), row_of(x, from, width), count * width);
+        copy_bytes(row_of(out, row, width), row_of(x, from, width), count * width);
         row += count;
       }
     }
@@ -112,11 +132,11 @@ void interleave(const Rows& rows, std::span<const Piece> pieces, void* out) {
       const int64_t count = std::min(stop, end) - first;
       if (count > 0) {
         const int64_t from = piece.offsets[i] + first - start;
-        std::memcpy(row_of(out, first, width), row_of(piece.data, from, width), count * width);
+        copy_bytes(row_of(out, first, width), row_of(piece.data, from, width), count * width);
       }
       start = stop;
     }
   });
 }
 
-} // namespace jagged::kernels::cpu
+} // namespace jagged::kernels::cpu::CPU_CAPABILITY
