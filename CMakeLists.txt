@@ -1,8 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
 project(torch_jagged LANGUAGES CXX)
 
-option(JAGGED_TESTS "Build the GoogleTest programs" OFF)
+option(JAGGED_TESTS "Define the GoogleTest programs, which are built on request" OFF)
+option(JAGGED_LINT "Only list each source once, for clang-tidy" OFF)
 
+set(CMAKE_DISABLE_PRECOMPILE_HEADERS ${JAGGED_LINT})
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -15,6 +17,10 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-DNDEBUG") # Each target chooses its optimisation level.
 add_compile_options(-Wall -Wextra -Wno-psabi -Wno-missing-field-initializers -fno-semantic-interposition)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT JAGGED_LINT)
+  # The warnings are false alarms inside torch's headers. Copy loops must not become memcpy calls.
+  add_compile_options(-Wno-maybe-uninitialized -Wno-uninitialized -fno-tree-loop-distribute-patterns)
+endif()
 include_directories(csrc)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -27,7 +33,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/*.cpp)
 # Static objects are made in link order, and the registry reads the rule tables.
 list(FILTER sources EXCLUDE REGEX "/registry.cpp$")
 add_library(torch_jagged SHARED ${sources} csrc/ops/aten/registry.cpp ${jagged_kernels_OBJECTS})
-target_compile_options(torch_jagged PRIVATE -O2 -Wno-maybe-uninitialized)
+target_compile_options(torch_jagged PRIVATE -O2)
 target_precompile_headers(torch_jagged PRIVATE csrc/core/torch.h)
 target_link_libraries(torch_jagged PUBLIC torch::cpu)
 target_link_options(torch_jagged PRIVATE LINKER:--no-undefined)
@@ -41,6 +47,5 @@ set_target_properties(torch_jagged _C PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/
 install(TARGETS torch_jagged _C LIBRARY DESTINATION torch_jagged)
 
 if(JAGGED_TESTS)
-  enable_testing()
-  add_subdirectory(test/cpp)
+  add_subdirectory(test/cpp EXCLUDE_FROM_ALL)
 endif()

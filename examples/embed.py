@@ -120,7 +120,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text_file", nargs="?", type=Path, help="default: Python's help topics")
     parser.add_argument("--query", default=QUERY)
-    parser.add_argument("--limit", type=int, help="paragraphs; default: 512 topics, or all of a file")
+    parser.add_argument(
+        "--limit", type=int, help="paragraphs; default: 512 topics, or all of a file"
+    )
     args = parser.parse_args()
     limit = args.limit if args.limit is not None else 0 if args.text_file else 512
     paragraphs = split_paragraphs(read_text(args.text_file), limit)

@@ -7,27 +7,39 @@ namespace jagged {
 namespace {
 
 void check_values(const char* op, const Tensor& values, int64_t dim) {
-  TORCH_CHECK(values.layout() == at::kStrided && !values.is_nested() && !values.is_quantized(), op, ": the values must be a plain dense tensor, but got a ", values.toString());
-  TORCH_CHECK(dim >= 1 && dim <= values.dim(), op, ": the ragged dim must be from 1 to ", values.dim(), " for values of shape ", values.sym_sizes(), ", but got ", dim);
-  TORCH_CHECK_NOT_IMPLEMENTED(!c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode), op, ": torch.func transforms are not supported with jagged tensors. Use torch.ops.jagged on the values and offsets");
+  TORCH_CHECK(values.layout() == at::kStrided && !values.is_nested() && !values.is_quantized(), op,
+              ": the values must be a plain dense tensor, but got a ", values.toString());
+  TORCH_CHECK(dim >= 1 && dim <= values.dim(), op, ": the ragged dim must be from 1 to ",
+              values.dim(), " for values of shape ", values.sym_sizes(), ", but got ", dim);
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode), op,
+      ": torch.func transforms are not supported with jagged tensors. Use torch.ops.jagged on the "
+      "values and offsets");
   refuse_tangent(op, values);
 }
 
-RaggednessPtr checked(const char* op, const Tensor& offsets, const OptionalTensor& lengths, const SymInt& rows) {
+RaggednessPtr checked(const char* op, const Tensor& offsets, const OptionalTensor& lengths,
+                      const SymInt& rows) {
   Tensor own = prim::checked_offsets(offsets, lengths, rows, op);
   if (!lengths) {
     return Raggedness::from_offsets(std::move(own), rows);
   }
-  return Raggedness::with_holes(std::move(own), lengths->to(at::kLong, false, true, at::MemoryFormat::Contiguous), rows);
+  return Raggedness::with_holes(
+      std::move(own), lengths->to(at::kLong, false, true, at::MemoryFormat::Contiguous), rows);
 }
 
-void check_hint(const char* op, const Raggedness& raggedness, const std::optional<SymInt>& hint, bool is_max) {
-  if (!hint || (!raggedness.opaque() && (is_max ? raggedness.facts().longest <= *hint : raggedness.facts().shortest >= *hint))) {
+void check_hint(const char* op, const Raggedness& raggedness, const std::optional<SymInt>& hint,
+                bool is_max) {
+  if (!hint || (!raggedness.opaque() && (is_max ? raggedness.facts().longest <= *hint
+                                                : raggedness.facts().shortest >= *hint))) {
     return;
   }
   const Tensor& lengths = raggedness.lengths();
   const Tensor limit = at::full_like(lengths, at::Scalar(*hint));
-  require(is_max ? lengths <= limit : lengths >= limit, c10::str(op, ": ", is_max ? "max" : "min", "_seqlen must bound all lengths, but it is {0} and sequence {} has length {1}"), {limit, lengths});
+  require(is_max ? lengths <= limit : lengths >= limit,
+          c10::str(op, ": ", is_max ? "max" : "min",
+                   "_seqlen must bound all lengths, but it is {0} and sequence {} has length {1}"),
+          {limit, lengths});
 }
 
 SymShape values_shape(SymIntArrayRef sizes, const Structure& structure) {
@@ -50,7 +62,9 @@ SymShape batch_first(SymIntArrayRef seen, Batch batch, const SymInt& hidden) {
 
 } // namespace
 
-Tensor from_values(const Tensor& values, const Tensor& offsets, const OptionalTensor& lengths, int64_t dim, std::optional<SymInt> min_length, std::optional<SymInt> max_length) {
+Tensor from_values(const Tensor& values, const Tensor& offsets, const OptionalTensor& lengths,
+                   int64_t dim, std::optional<SymInt> min_length,
+                   std::optional<SymInt> max_length) {
   constexpr const char* kOp = "nested_tensor_from_jagged";
   check_values(kOp, values, dim);
   check_offsets_form(kOp, offsets, values.device());
@@ -75,49 +89,70 @@ Tensor from_values(const Tensor& values, const Tensor& offsets, const OptionalTe
 
 Tensor from_windows(const Tensor& padded, const Tensor& given_starts, const Tensor& given_lengths) {
   constexpr const char* kOp = "torch.nested.narrow";
-  TORCH_CHECK(padded.dim() >= 2, kOp, ": the tensor must have at least 2 dims, but got shape ", padded.sym_sizes());
+  TORCH_CHECK(padded.dim() >= 2, kOp, ": the tensor must have at least 2 dims, but got shape ",
+              padded.sym_sizes());
   check_values(kOp, padded, 1);
   const SymInt batch = padded.sym_size(0);
   const auto for_each_sequence = [&](const char* name, const Tensor& given) {
     const Tensor vector = given.dim() == 0 ? given.unsqueeze(0) : given;
     check_index_vector(kOp, name, vector, padded.device());
-    TORCH_CHECK(known_equal(vector.sym_size(0), 1) || expect(vector.sym_size(0).sym_eq(batch)), kOp, ": ", name, " must have 1 or ", batch, " elements, but got ", vector.sym_size(0));
-    return cast(known_equal(vector.sym_size(0), batch) ? vector : vector.expand_symint({batch}), at::kLong);
+    TORCH_CHECK(known_equal(vector.sym_size(0), 1) || expect(vector.sym_size(0).sym_eq(batch)), kOp,
+                ": ", name, " must have 1 or ", batch, " elements, but got ", vector.sym_size(0));
+    return cast(known_equal(vector.sym_size(0), batch) ? vector : vector.expand_symint({batch}),
+                at::kLong);
   };
   const Tensor starts = for_each_sequence("starts", given_starts);
   const Tensor lengths = for_each_sequence("lengths", given_lengths);
   const Tensor offsets = prim::window_offsets(starts, lengths, padded.sym_size(1));
   const ReplayViews replay;
-  const Tensor values = padded.view_symint(concat({batch * padded.sym_size(1)}, padded.sym_sizes().slice(2)));
-  return wrap_view({values, {Raggedness::with_holes(offsets, lengths.clone(at::MemoryFormat::Contiguous), values.sym_size(0))}});
+  const Tensor values =
+      padded.view_symint(concat({batch * padded.sym_size(1)}, padded.sym_sizes().slice(2)));
+  return wrap_view({values,
+                    {Raggedness::with_holes(offsets, lengths.clone(at::MemoryFormat::Contiguous),
+                                            values.sym_size(0))}});
 }
 
-Tensor from_sequences(at::TensorList sequences, std::optional<at::ScalarType> dtype, std::optional<at::Device> device) {
+Tensor from_sequences(at::TensorList sequences, std::optional<at::ScalarType> dtype,
+                      std::optional<at::Device> device) {
   constexpr const char* kOp = "nested_tensor";
-  TORCH_CHECK(!sequences.empty(), kOp, ": cannot construct a nested tensor from an empty tensor list. For an empty batch, give offsets [0] to nested_tensor_from_jagged");
+  TORCH_CHECK(!sequences.empty(), kOp,
+              ": cannot construct a nested tensor from an empty tensor list. For an empty batch, "
+              "give offsets [0] to nested_tensor_from_jagged");
   const Tensor& first = sequences[0];
-  TORCH_CHECK(first.dim() > 0, kOp, ": sequences must have at least 1 dim, but got zero-dim tensors");
+  TORCH_CHECK(first.dim() > 0, kOp,
+              ": sequences must have at least 1 dim, but got zero-dim tensors");
   std::optional<int64_t> ragged;
   for (size_t i = 0; const Tensor& sequence : sequences) {
     check_values(kOp, sequence, 1);
-    TORCH_CHECK(sequence.scalar_type() == first.scalar_type(), kOp, ": all sequences must have the same dtype, ", first.scalar_type(), ", but sequence ", i, " has ", sequence.scalar_type());
-    TORCH_CHECK(sequence.device() == first.device(), kOp, ": all sequences must be on the same device, ", first.device(), ", but sequence ", i, " is on ", sequence.device());
-    TORCH_CHECK(sequence.dim() == first.dim(), kOp, ": all sequences must have the same dim, ", first.dim(), ", but sequence ", i, " has shape ", sequence.sym_sizes());
+    TORCH_CHECK(sequence.scalar_type() == first.scalar_type(), kOp,
+                ": all sequences must have the same dtype, ", first.scalar_type(),
+                ", but sequence ", i, " has ", sequence.scalar_type());
+    TORCH_CHECK(sequence.device() == first.device(), kOp,
+                ": all sequences must be on the same device, ", first.device(), ", but sequence ",
+                i, " is on ", sequence.device());
+    TORCH_CHECK(sequence.dim() == first.dim(), kOp, ": all sequences must have the same dim, ",
+                first.dim(), ", but sequence ", i, " has shape ", sequence.sym_sizes());
     for (int64_t d = 0; d < first.dim(); ++d) {
       if (sequence.sym_size(d) != first.sym_size(d)) {
-        TORCH_CHECK(ragged.value_or(d) == d, kOp, ": sequences may differ in only one dim, but they differ in dim ", *ragged, ", and sequence ", i, " of shape ", sequence.sym_sizes(), " differs in dim ", d, " from the first, of shape ", first.sym_sizes());
+        TORCH_CHECK(ragged.value_or(d) == d, kOp,
+                    ": sequences may differ in only one dim, but they differ in dim ", *ragged,
+                    ", and sequence ", i, " of shape ", sequence.sym_sizes(), " differs in dim ", d,
+                    " from the first, of shape ", first.sym_sizes());
         ragged = d;
       }
     }
     ++i;
   }
   const int64_t dim = ragged.value_or(0);
-  const Tensor values = at::cat(sequences, dim).to(device.value_or(first.device()), dtype.value_or(first.scalar_type()));
+  const Tensor values =
+      at::cat(sequences, dim)
+          .to(device.value_or(first.device()), dtype.value_or(first.scalar_type()));
   Tensor offsets;
   if (is_opaque(values)) {
     std::vector<Tensor> lengths;
     for (const Tensor& sequence : sequences) {
-      lengths.push_back(at::full({1}, at::Scalar(sequence.sym_size(dim)), values.options().dtype(at::kLong)));
+      lengths.push_back(
+          at::full({1}, at::Scalar(sequence.sym_size(dim)), values.options().dtype(at::kLong)));
     }
     offsets = offsets_of(at::cat(lengths));
   } else {
@@ -130,25 +165,34 @@ Tensor from_sequences(at::TensorList sequences, std::optional<at::ScalarType> dt
   return wrap({values, {Raggedness::from_offsets(offsets, values.sym_size(dim)), dim + 1}});
 }
 
-Tensor from_parts(const Tensor& values, at::TensorList tensors, int64_t dim, int64_t minor_dim, int64_t batch) {
+Tensor from_parts(const Tensor& values, at::TensorList tensors, int64_t dim, int64_t minor_dim,
+                  int64_t batch) {
   constexpr const char* kOp = "rebuilding a jagged tensor";
   check_values(kOp, values, dim);
-  TORCH_CHECK(batch >= 0 && batch <= static_cast<int64_t>(Batch::Hidden), kOp, ": the place of the batch dim must be 0, 1 or 2, but got ", batch);
-  TORCH_CHECK(tensors.size() == 2 || (tensors.size() == 1 && minor_dim == 0), kOp, ": expected offsets and at most one more vector, but got ", tensors.size(), " tensors");
+  TORCH_CHECK(batch >= 0 && batch <= static_cast<int64_t>(Batch::Hidden), kOp,
+              ": the place of the batch dim must be 0, 1 or 2, but got ", batch);
+  TORCH_CHECK(tensors.size() == 2 || (tensors.size() == 1 && minor_dim == 0), kOp,
+              ": expected offsets and at most one more vector, but got ", tensors.size(),
+              " tensors");
   for (const Tensor& vector : tensors) {
     check_index_vector(kOp, "offsets and lengths", vector, values.device());
   }
   const SymInt rows = values.sym_size(dim - 1);
   Structure structure{nullptr, dim, nullptr, minor_dim, static_cast<Batch>(batch)};
   if (minor_dim != 0) {
-    TORCH_CHECK(minor_dim >= 1 && minor_dim <= values.dim() && minor_dim != dim && values.sym_size(minor_dim - 1) == 1, kOp, ": the second ragged dim must be another dim, of size 1 in the values, but got dim ", minor_dim, " for values of shape ", values.sym_sizes());
+    TORCH_CHECK(
+        minor_dim >= 1 && minor_dim <= values.dim() && minor_dim != dim &&
+            values.sym_size(minor_dim - 1) == 1,
+        kOp, ": the second ragged dim must be another dim, of size 1 in the values, but got dim ",
+        minor_dim, " for values of shape ", values.sym_sizes());
   }
   // A tracer tells tensors apart by identity, and what it traces was checked when it was made.
   if (is_opaque(tensors[0])) {
     return wrap({values, structure.rebuilt(tensors, rows)});
   }
   if (minor_dim == 0) {
-    structure.raggedness = checked(kOp, tensors[0], tensors.size() == 2 ? OptionalTensor(tensors[1]) : std::nullopt, rows);
+    structure.raggedness = checked(
+        kOp, tensors[0], tensors.size() == 2 ? OptionalTensor(tensors[1]) : std::nullopt, rows);
   } else {
     const auto side = [&](const Tensor& offsets) {
       check_offsets_form(kOp, offsets, values.device());
@@ -156,7 +200,8 @@ Tensor from_parts(const Tensor& values, at::TensorList tensors, int64_t dim, int
     };
     structure.pairing = Pairing::of(side(tensors[0]), side(tensors[1]));
     structure.raggedness = structure.pairing->cells();
-    TORCH_CHECK(structure.raggedness->rows() == rows, kOp, ": the two offsets make ", structure.raggedness->rows(), " cells, but the values hold ", rows);
+    TORCH_CHECK(structure.raggedness->rows() == rows, kOp, ": the two offsets make ",
+                structure.raggedness->rows(), " cells, but the values hold ", rows);
   }
   return wrap({values, structure});
 }
@@ -168,9 +213,12 @@ Shape parse_shape(std::string_view op, SymIntArrayRef seen, const RaggednessPtr&
       found.push_back(raggedness_of(size, candidate)->packed());
     }
   }
-  TORCH_CHECK(found.size() == 1 || found.size() == 2, op, ": a jagged tensor has one or two ragged dims, but got sizes ", seen);
+  TORCH_CHECK(found.size() == 1 || found.size() == 2, op,
+              ": a jagged tensor has one or two ragged dims, but got sizes ", seen);
   const SymInt count = found[0]->batch();
-  const auto is_batch = [&](size_t d) { return d < seen.size() && !is_ragged(seen[d]) && known_equal(seen[d], count); };
+  const auto is_batch = [&](size_t d) {
+    return d < seen.size() && !is_ragged(seen[d]) && known_equal(seen[d], count);
+  };
   const Batch batch = is_batch(0) ? Batch::First : Batch::Hidden;
   const SymShape sizes = batch_first(seen, batch, count);
   Dims dims;
@@ -179,15 +227,22 @@ Shape parse_shape(std::string_view op, SymIntArrayRef seen, const RaggednessPtr&
       dims.push_back(d);
     }
   }
-  Structure structure = dims.size() == 1 ? Structure{found[0], dims[0]} : Structure::of_pairs(Pairing::of(found[0], found[1]), dims[0], dims[1]);
+  Structure structure =
+      dims.size() == 1 ? Structure{found[0], dims[0]}
+                       : Structure::of_pairs(Pairing::of(found[0], found[1]), dims[0], dims[1]);
   structure.batch = batch;
   return {structure, values_shape(sizes, structure)};
 }
 
-Shape parse_strided_shape(std::string_view op, SymIntArrayRef seen, std::vector<SymInt>& strides, const Structure& like) {
+Shape parse_strided_shape(std::string_view op, SymIntArrayRef seen, std::vector<SymInt>& strides,
+                          const Structure& like) {
   const SymShape sizes = batch_first(seen, like.batch, 0);
   const SymShape steps = batch_first(strides, like.batch, 0);
-  TORCH_CHECK_NOT_IMPLEMENTED(sizes.size() == steps.size() && std::max(like.dim, like.minor_dim) < std::ssize(sizes) && is_ragged(sizes[like.dim]), op, ": with a ragged size, only the tensor's own ragged dims are supported, but got sizes ", seen);
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      sizes.size() == steps.size() && std::max(like.dim, like.minor_dim) < std::ssize(sizes) &&
+          is_ragged(sizes[like.dim]),
+      op, ": with a ragged size, only the tensor's own ragged dims are supported, but got sizes ",
+      seen);
   strides.assign(steps.begin() + 1, steps.end());
   Structure structure = like;
   if (!like.pairing) {

@@ -8,9 +8,9 @@ namespace jagged {
 struct FrontEnd {
   // Gives a new jagged tensor its class.
   void (*adopt)(const at::TensorBase& tensor);
-  // The tracer's symbol for the ragged size that these fake offsets or lengths define, if any, and a
-  // number that tells one recording of a graph from another: 0 outside any, and -1 for a tensor that
-  // is only on its way into one.
+  // The tracer's symbol for the ragged size that these fake offsets or lengths define, if any, and
+  // a number that tells one recording of a graph from another: 0 outside any, and -1 for a tensor
+  // that is only on its way into one.
   std::optional<std::pair<SymInt, int64_t>> (*traced_size)(const Tensor& source);
   // Tells the tracer that a count read from data need not appear in any result.
   void (*traced_count)(const SymInt& count);

@@ -6,21 +6,28 @@
 
 namespace jagged {
 
-void check_index_vector(std::string_view op, std::string_view name, const Tensor& vector, at::Device device) {
-  TORCH_CHECK(vector.layout() == at::kStrided && !vector.is_nested(), op, ": ", name, " must be a dense tensor, but got layout ", vector.layout());
-  TORCH_CHECK(vector.dim() == 1, op, ": ", name, " must have 1 dim, but got shape ", vector.sym_sizes());
+void check_index_vector(std::string_view op, std::string_view name, const Tensor& vector,
+                        at::Device device) {
+  TORCH_CHECK(vector.layout() == at::kStrided && !vector.is_nested(), op, ": ", name,
+              " must be a dense tensor, but got layout ", vector.layout());
+  TORCH_CHECK(vector.dim() == 1, op, ": ", name, " must have 1 dim, but got shape ",
+              vector.sym_sizes());
   const at::ScalarType dtype = vector.scalar_type();
-  TORCH_CHECK(dtype == at::kLong || dtype == at::kInt, op, ": ", name, " must be int64 or int32, but got ", dtype);
-  TORCH_CHECK(vector.device() == device, op, ": ", name, " must be on the device of the values, ", device, ", but got ", vector.device());
+  TORCH_CHECK(dtype == at::kLong || dtype == at::kInt, op, ": ", name,
+              " must be int64 or int32, but got ", dtype);
+  TORCH_CHECK(vector.device() == device, op, ": ", name, " must be on the device of the values, ",
+              device, ", but got ", vector.device());
 }
 
 void check_offsets_form(std::string_view op, const Tensor& offsets, at::Device device) {
   check_index_vector(op, "offsets", offsets, device);
-  TORCH_CHECK(expect(offsets.sym_size(0).sym_ge(1)), op, ": offsets must have one element more than the batch has sequences, but got none");
+  TORCH_CHECK(expect(offsets.sym_size(0).sym_ge(1)), op,
+              ": offsets must have one element more than the batch has sequences, but got none");
 }
 
 bool is_host_vector(const Tensor& vector) {
-  return !is_opaque(vector) && vector.is_cpu() && vector.scalar_type() == at::kLong && vector.is_contiguous() && c10::impl::TorchDispatchModeTLS::stack_len() == 0;
+  return !is_opaque(vector) && vector.is_cpu() && vector.scalar_type() == at::kLong &&
+         vector.is_contiguous() && c10::impl::TorchDispatchModeTLS::stack_len() == 0;
 }
 
 Tensor new_host_vector(int64_t size) {
@@ -39,23 +46,30 @@ std::span<const int64_t> numbers(const Tensor& host_vector) {
 void check_ascending(std::string_view op, std::span<const int64_t> offsets, int64_t rows) {
   TORCH_CHECK(offsets[0] >= 0, op, ": offsets must not be negative, but offsets[0] = ", offsets[0]);
   const size_t i = std::ranges::is_sorted_until(offsets) - offsets.begin();
-  TORCH_CHECK(i == offsets.size(), op, ": offsets must not decrease, but offsets[", i, "] = ", offsets[i], " follows offsets[", i - 1, "] = ", offsets[i - 1]);
+  TORCH_CHECK(i == offsets.size(), op, ": offsets must not decrease, but offsets[", i,
+              "] = ", offsets[i], " follows offsets[", i - 1, "] = ", offsets[i - 1]);
   const size_t past = std::ranges::upper_bound(offsets, rows) - offsets.begin();
-  TORCH_CHECK(past == offsets.size(), op, ": offsets must not exceed the ", rows, " rows of the values, but offsets[", past, "] = ", offsets[past]);
+  TORCH_CHECK(past == offsets.size(), op, ": offsets must not exceed the ", rows,
+              " rows of the values, but offsets[", past, "] = ", offsets[past]);
 }
 
 void check_packed(std::string_view op, std::span<const int64_t> offsets, int64_t rows) {
   check_ascending(op, offsets, rows);
   TORCH_CHECK(offsets[0] == 0, op, ": offsets must begin at 0, but offsets[0] = ", offsets[0]);
-  TORCH_CHECK(offsets.back() == rows, op, ": offsets must end at the ", rows, " rows of the values, but offsets[", offsets.size() - 1, "] = ", offsets.back());
+  TORCH_CHECK(offsets.back() == rows, op, ": offsets must end at the ", rows,
+              " rows of the values, but offsets[", offsets.size() - 1, "] = ", offsets.back());
 }
 
-void check_lengths(std::string_view op, std::span<const int64_t> offsets, std::span<const int64_t> lengths, int64_t rows) {
+void check_lengths(std::string_view op, std::span<const int64_t> offsets,
+                   std::span<const int64_t> lengths, int64_t rows) {
   for (size_t i = 0; i < lengths.size(); ++i) {
-    TORCH_CHECK(lengths[i] >= 0, op, ": lengths must not be negative, but lengths[", i, "] = ", lengths[i]);
+    TORCH_CHECK(lengths[i] >= 0, op, ": lengths must not be negative, but lengths[", i,
+                "] = ", lengths[i]);
     const bool last = i + 1 == lengths.size();
     const int64_t limit = last ? rows : offsets[i + 1];
-    TORCH_CHECK(lengths[i] <= limit - offsets[i], op, ": lengths must not ", last ? "run past the values" : "make sequences overlap", ", but lengths[", i, "] = ", lengths[i], " from offsets[", i, "] = ", offsets[i], " passes row ", limit);
+    TORCH_CHECK(lengths[i] <= limit - offsets[i], op, ": lengths must not ",
+                last ? "run past the values" : "make sequences overlap", ", but lengths[", i,
+                "] = ", lengths[i], " from offsets[", i, "] = ", offsets[i], " passes row ", limit);
   }
 }
 
@@ -67,12 +81,14 @@ Tensor ends_of(const Tensor& offsets) {
   return offsets.slice(0, 1);
 }
 
-// On the CPU these two are plain loops: a batch is so small that dispatch would be most of the cost.
+// On the CPU these two are plain loops: a batch is so small that dispatch would be most of the
+// cost.
 Tensor lengths_of(const Tensor& offsets) {
   if (is_host_vector(offsets)) {
     const auto all = numbers(offsets);
     Tensor lengths = new_host_vector(std::ssize(all) - 1);
-    std::transform(all.begin() + 1, all.end(), all.begin(), lengths.data_ptr<int64_t>(), std::minus{});
+    std::transform(all.begin() + 1, all.end(), all.begin(), lengths.data_ptr<int64_t>(),
+                   std::minus{});
     return lengths;
   }
   return ends_of(offsets) - starts_of(offsets);
@@ -84,7 +100,8 @@ Tensor offsets_of(const Tensor& lengths) {
     int64_t* total = offsets.data_ptr<int64_t>();
     *total = 0;
     for (const int64_t length : numbers(lengths)) {
-      TORCH_CHECK(!__builtin_add_overflow(total[0], length, &total[1]), "the lengths of a jagged tensor add up to more than its size can hold");
+      TORCH_CHECK(!__builtin_add_overflow(total[0], length, &total[1]),
+                  "the lengths of a jagged tensor add up to more than its size can hold");
       ++total;
     }
     return offsets;

@@ -6,7 +6,8 @@
 namespace jagged {
 
 // Checks what can be checked without the data: rank, dtype and device.
-void check_index_vector(std::string_view op, std::string_view name, const Tensor& vector, at::Device device);
+void check_index_vector(std::string_view op, std::string_view name, const Tensor& vector,
+                        at::Device device);
 void check_offsets_form(std::string_view op, const Tensor& offsets, at::Device device);
 
 // Whether a loop may stand in for ops on it: it is as on_host() gives, and no mode is watching.
@@ -21,7 +22,8 @@ void check_ascending(std::string_view op, std::span<const int64_t> offsets, int6
 // They also begin at 0 and end at `rows`.
 void check_packed(std::string_view op, std::span<const int64_t> offsets, int64_t rows);
 // Each length fits between its offset and the next, or the end of the values.
-void check_lengths(std::string_view op, std::span<const int64_t> offsets, std::span<const int64_t> lengths, int64_t rows);
+void check_lengths(std::string_view op, std::span<const int64_t> offsets,
+                   std::span<const int64_t> lengths, int64_t rows);
 
 Tensor starts_of(const Tensor& offsets);
 Tensor ends_of(const Tensor& offsets);
@@ -32,6 +34,7 @@ enum class Fault : uint8_t { Runtime, Index };
 
 // Raises at the first element of `holds` that is false: now, or when a traced graph runs. In the
 // message, {} stands for that element's index, and {0}, {1}... for the facts at that index.
-void require(const Tensor& holds, const std::string& message, at::TensorList facts = {}, Fault fault = Fault::Runtime);
+void require(const Tensor& holds, const std::string& message, at::TensorList facts = {},
+             Fault fault = Fault::Runtime);
 
 } // namespace jagged

@@ -7,8 +7,11 @@ namespace jagged {
 Pairing::Pairing(RaggednessPtr major, RaggednessPtr minor, std::optional<SymInt> cells)
     : major_(std::move(major)), minor_(std::move(minor)), count_(std::move(cells)) {}
 
-PairingPtr Pairing::of(const RaggednessPtr& major, const RaggednessPtr& minor, std::optional<SymInt> cells) {
-  TORCH_CHECK(expect(major->batch().sym_eq(minor->batch())), "two ragged dims must belong to one batch, but got ", major->batch(), " and ", minor->batch(), " sequences");
+PairingPtr Pairing::of(const RaggednessPtr& major, const RaggednessPtr& minor,
+                       std::optional<SymInt> cells) {
+  TORCH_CHECK(expect(major->batch().sym_eq(minor->batch())),
+              "two ragged dims must belong to one batch, but got ", major->batch(), " and ",
+              minor->batch(), " sequences");
   if (!major->opaque() && !minor->opaque()) {
     const auto down = numbers(major->facts().lengths);
     const auto across = numbers(minor->facts().lengths);
@@ -16,21 +19,25 @@ PairingPtr Pairing::of(const RaggednessPtr& major, const RaggednessPtr& minor, s
     for (size_t i = 0; i < down.size(); ++i) {
       count += static_cast<double>(down[i]) * static_cast<double>(across[i]);
     }
-    TORCH_CHECK(count < 0x1p60, "two ragged dims of these lengths would hold ", count, " elements, which overflows a tensor's size");
+    TORCH_CHECK(count < 0x1p60, "two ragged dims of these lengths would hold ", count,
+                " elements, which overflows a tensor's size");
   }
   return std::make_shared<Pairing>(major->packed(), minor->packed(), std::move(cells));
 }
 
 const RaggednessPtr& Pairing::cells() const {
-  return cells_.get([&] { return Raggedness::from_lengths(major_->lengths() * minor_->lengths(), count_); });
+  return cells_.get(
+      [&] { return Raggedness::from_lengths(major_->lengths() * minor_->lengths(), count_); });
 }
 
 const RaggednessPtr& Pairing::lines() const {
-  return lines_.get([&] { return Raggedness::from_lengths(major_->spread(minor_->lengths()), cells()->rows()); });
+  return lines_.get(
+      [&] { return Raggedness::from_lengths(major_->spread(minor_->lengths()), cells()->rows()); });
 }
 
 const PairingPtr& Pairing::transposed() const {
-  return transposed_.get([&] { return std::make_shared<const Pairing>(minor_, major_, cells()->rows()); });
+  return transposed_.get(
+      [&] { return std::make_shared<const Pairing>(minor_, major_, cells()->rows()); });
 }
 
 Tensor Pairing::spread_major(const Tensor& rows) const {
@@ -38,13 +45,15 @@ Tensor Pairing::spread_major(const Tensor& rows) const {
 }
 
 Tensor Pairing::spread_minor(const Tensor& rows) const {
-  return prim::take_ranges(rows, major_->spread(minor_->starts()), lines()->offsets(), cells()->rows());
+  return prim::take_ranges(rows, major_->spread(minor_->starts()), lines()->offsets(),
+                           cells()->rows());
 }
 
 Tensor Pairing::transpose(const Tensor& values) const {
   const Pairing& other = *transposed();
   const Tensor line_starts = starts_of(lines()->offsets());
-  return values.index_select(0, other.spread_minor(line_starts) + other.spread_major(minor_->positions()));
+  return values.index_select(
+      0, other.spread_minor(line_starts) + other.spread_major(minor_->positions()));
 }
 
 } // namespace jagged

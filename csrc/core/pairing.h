@@ -10,7 +10,8 @@ using PairingPtr = std::shared_ptr<const Pairing>;
 // Two ragged dims. Sequence i is a matrix of major[i] by minor[i] cells, stored row after row.
 class Pairing {
  public:
-  static PairingPtr of(const RaggednessPtr& major, const RaggednessPtr& minor, std::optional<SymInt> cells = std::nullopt);
+  static PairingPtr of(const RaggednessPtr& major, const RaggednessPtr& minor,
+                       std::optional<SymInt> cells = std::nullopt);
 
   Pairing(RaggednessPtr major, RaggednessPtr minor, std::optional<SymInt> cells);
 

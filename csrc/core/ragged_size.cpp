@@ -18,13 +18,19 @@ class SizeNode final : public c10::SymNodeImpl {
   const RaggednessPtr raggedness;
   const int64_t factor, shift;
 
-  SizeNode(RaggednessPtr of, int64_t times, int64_t plus) : raggedness(times == 0 ? nullptr : std::move(of)), factor(raggedness ? times : 0), shift(plus) {}
+  SizeNode(RaggednessPtr of, int64_t times, int64_t plus)
+      : raggedness(times == 0 ? nullptr : std::move(of)),
+        factor(raggedness ? times : 0),
+        shift(plus) {}
 
   static SymNode make(RaggednessPtr raggedness, int64_t factor = 1, int64_t shift = 0) {
     return c10::make_intrusive<SizeNode>(std::move(raggedness), factor, shift);
   }
 
-  Tensor values() const { return factor == 1 && shift == 0 ? raggedness->lengths() : raggedness->lengths() * factor + shift; }
+  Tensor values() const {
+    return factor == 1 && shift == 0 ? raggedness->lengths()
+                                     : raggedness->lengths() * factor + shift;
+  }
 
   bool is_int() override { return true; }
   bool is_bool() override { return false; }
@@ -33,19 +39,25 @@ class SizeNode final : public c10::SymNodeImpl {
   bool has_hint() override { return true; }
   bool is_nested_int() const override { return raggedness != nullptr; }
   bool is_constant() override { return raggedness == nullptr; }
-  std::optional<int64_t> constant_int() override { return raggedness ? std::nullopt : std::optional(shift); }
+  std::optional<int64_t> constant_int() override {
+    return raggedness ? std::nullopt : std::optional(shift);
+  }
   std::optional<int64_t> maybe_as_int() override { return constant_int(); }
   std::optional<int64_t> nested_int_coeff() override { return factor; }
   std::optional<int64_t> nested_int() override {
     if (!raggedness) {
       return std::nullopt;
     }
-    return (raggedness->opaque() ? reinterpret_cast<intptr_t>(raggedness.get()) : raggedness->facts().hash) + shift;
+    return (raggedness->opaque() ? reinterpret_cast<intptr_t>(raggedness.get())
+                                 : raggedness->facts().hash) +
+           shift;
   }
 
   SymNode clone() override { return make(raggedness, factor, shift); }
   SymNode wrap_int(int64_t number) override { return make(nullptr, 0, number); }
-  SymNode wrap_bool(bool value) override { return c10::make_intrusive<c10::ConstantSymNodeImpl<bool>>(value); }
+  SymNode wrap_bool(bool value) override {
+    return c10::make_intrusive<c10::ConstantSymNodeImpl<bool>>(value);
+  }
   SymNode wrap_float(double) override { refuse(); }
   SymNode sym_float() override { refuse(); }
   SymNode int_truediv(const SymNode&) override { refuse(); }
@@ -62,8 +74,10 @@ class SizeNode final : public c10::SymNodeImpl {
       return std::to_string(shift);
     }
     // Equal lengths print alike, and others almost never do.
-    const std::string name = raggedness->opaque() ? "j" : c10::str("j", raggedness->facts().hash % 1000);
-    return c10::str(factor == 1 ? "" : c10::str(factor, "*"), name, shift > 0 ? "+" : "", shift == 0 ? "" : std::to_string(shift));
+    const std::string name =
+        raggedness->opaque() ? "j" : c10::str("j", raggedness->facts().hash % 1000);
+    return c10::str(factor == 1 ? "" : c10::str(factor, "*"), name, shift > 0 ? "+" : "",
+                    shift == 0 ? "" : std::to_string(shift));
   }
   std::string _graph_repr() override { return str(); }
 
@@ -79,11 +93,14 @@ class SizeNode final : public c10::SymNodeImpl {
   SymNode mul(const SymNode& other) override {
     const auto b = of(other);
     if (!raggedness || !b->raggedness) {
-      return make(raggedness ? raggedness : b->raggedness, factor * b->shift + b->factor * shift, shift * b->shift);
+      return make(raggedness ? raggedness : b->raggedness, factor * b->shift + b->factor * shift,
+                  shift * b->shift);
     }
     return elementwise(*b, [](const Tensor& x, const Tensor& y) { return x * y; });
   }
-  SymNode floordiv(const SymNode& other) override { return elementwise(*of(other), at::floor_divide); }
+  SymNode floordiv(const SymNode& other) override {
+    return elementwise(*of(other), at::floor_divide);
+  }
   SymNode int_floordiv(const SymNode& other) override { return floordiv(other); }
   SymNode mod(const SymNode& other) override { return elementwise(*of(other), at::remainder); }
   SymNode sym_min(const SymNode& other) override { return elementwise(*of(other), at::minimum); }
@@ -102,7 +119,10 @@ class SizeNode final : public c10::SymNodeImpl {
   using Bounds = std::pair<int64_t, int64_t>;
 
   [[noreturn]] void refuse() {
-    TORCH_CHECK(false, "the ragged size ", str(), " is a different number for each sequence, so it cannot be used as one. For the lengths as a tensor, write x.offsets().diff() on a contiguous x. In place of table[:j], write table[torch.arange(j)]");
+    TORCH_CHECK(false, "the ragged size ", str(),
+                " is a different number for each sequence, so it cannot be used as one. For the "
+                "lengths as a tensor, write x.offsets().diff() on a contiguous x. In place of "
+                "table[:j], write table[torch.arange(j)]");
   }
 
   static Ptr of(const SymNode& node) {
@@ -119,13 +139,17 @@ class SizeNode final : public c10::SymNodeImpl {
   }
 
   Tensor values_like(const SizeNode& other) const {
-    return raggedness ? values() : other.raggedness ? at::full_like(other.raggedness->lengths(), shift) : at::full({1}, shift);
+    return raggedness         ? values()
+           : other.raggedness ? at::full_like(other.raggedness->lengths(), shift)
+                              : at::full({1}, shift);
   }
 
   SymNode elementwise(const SizeNode& other, Tensor (*op)(const Tensor&, const Tensor&)) {
-    TORCH_CHECK(same_batch(other), "ragged sizes must come from batches of one size, but got ", raggedness->batch(), " and ", other.raggedness->batch(), " sequences");
+    TORCH_CHECK(same_batch(other), "ragged sizes must come from batches of one size, but got ",
+                raggedness->batch(), " and ", other.raggedness->batch(), " sequences");
     const Tensor result = op(values_like(other), other.values_like(*this));
-    const int64_t lowest = result.numel() == 0 ? 0 : std::min<int64_t>(result.min().item<int64_t>(), 0);
+    const int64_t lowest =
+        result.numel() == 0 ? 0 : std::min<int64_t>(result.min().item<int64_t>(), 0);
     return make(Raggedness::from_lengths(result - lowest), 1, lowest);
   }
 
@@ -138,26 +162,31 @@ class SizeNode final : public c10::SymNodeImpl {
   }
 
   bool equals(const SymNode& other) {
-    if (other->is_nested_int() && (dynamic_cast<SizeNode*>(other.get()) == nullptr || !same_batch(*of(other)))) {
+    if (other->is_nested_int() &&
+        (dynamic_cast<SizeNode*>(other.get()) == nullptr || !same_batch(*of(other)))) {
       return false;
     }
     const Ptr b = of(other);
     if (raggedness && b->raggedness && factor == b->factor && shift == b->shift) {
       return raggedness->known_same_lengths(*b->raggedness);
     }
-    const bool opaque = (raggedness && raggedness->opaque()) || (b->raggedness && b->raggedness->opaque());
+    const bool opaque =
+        (raggedness && raggedness->opaque()) || (b->raggedness && b->raggedness->opaque());
     return !opaque && of(sub(other))->bounds() == Bounds{0, 0};
   }
 
   bool exceeds(const SymNode& other, int64_t margin) {
     const auto [low, high] = of(sub(other))->bounds();
-    TORCH_CHECK(low > margin || high <= margin, "comparing ", str(), " with ", other->str(), " has no one answer: their difference runs from ", low, " to ", high, " over the sequences. Compare the lengths, x.offsets().diff(), instead");
+    TORCH_CHECK(low > margin || high <= margin, "comparing ", str(), " with ", other->str(),
+                " has no one answer: their difference runs from ", low, " to ", high,
+                " over the sequences. Compare the lengths, x.offsets().diff(), instead");
     return low > margin;
   }
 };
 
 const SizeNode* node_of(const SymInt& size) {
-  return size.is_heap_allocated() ? dynamic_cast<const SizeNode*>(size.toSymNodeImplUnowned()) : nullptr;
+  return size.is_heap_allocated() ? dynamic_cast<const SizeNode*>(size.toSymNodeImplUnowned())
+                                  : nullptr;
 }
 
 // A tracer's sizes are its own symbols. This leads from each back to a raggedness.
@@ -172,8 +201,10 @@ RaggednessPtr find_traced(const std::string& symbol) {
   return found == traced.end() ? nullptr : found->second.raggedness.lock();
 }
 
-// Within a recording the first stays: later ones are of gradients, which a forward op must not read.
-void remember_traced(const std::string& symbol, const RaggednessPtr& raggedness, int64_t recording) {
+// Within a recording the first stays: later ones are of gradients, which a forward op must not
+// read.
+void remember_traced(const std::string& symbol, const RaggednessPtr& raggedness,
+                     int64_t recording) {
   if (recording < 0) {
     return;
   }
@@ -224,16 +255,21 @@ std::pair<RaggednessPtr, SymInt> factor_ragged(const SymInt& size) {
       return {node->raggedness, node->factor};
     }
     const Tensor lengths = node->values();
-    require(lengths >= 0, c10::str("the size ", size, " must not be negative, but is {0} for sequence {}"), {lengths});
+    require(lengths >= 0,
+            c10::str("the size ", size, " must not be negative, but is {0} for sequence {}"),
+            {lengths});
     return {Raggedness::from_lengths(lengths), 1};
   }
   const RaggednessPtr found = find_traced(size.toSymNode()->str());
-  TORCH_CHECK_NOT_IMPLEMENTED(found, "the size ", size, " is not the ragged size of a native jagged tensor. Arithmetic on a ragged size cannot be traced");
+  TORCH_CHECK_NOT_IMPLEMENTED(found, "the size ", size,
+                              " is not the ragged size of a native jagged tensor. Arithmetic on a "
+                              "ragged size cannot be traced");
   return {found, 1};
 }
 
 RaggednessPtr raggedness_of(const SymInt& size, const RaggednessPtr& candidate) {
-  if (candidate && node_of(size) == nullptr && ragged_size(candidate).toSymNode()->str() == size.toSymNode()->str()) {
+  if (candidate && node_of(size) == nullptr &&
+      ragged_size(candidate).toSymNode()->str() == size.toSymNode()->str()) {
     return candidate;
   }
   const auto [raggedness, factor] = factor_ragged(size);

@@ -17,7 +17,10 @@ Tensor lasting(Tensor tensor) {
 } // namespace
 
 Raggedness::Raggedness(Tensor offsets, Tensor lengths, std::optional<SymInt> rows, Tensor identity)
-    : offsets_(lasting(std::move(offsets))), stated_lengths_(lasting(std::move(lengths))), identity_(std::move(identity)), opaque_(is_opaque(offsets_)) {
+    : offsets_(lasting(std::move(offsets))),
+      stated_lengths_(lasting(std::move(lengths))),
+      identity_(std::move(identity)),
+      opaque_(is_opaque(offsets_)) {
   if (rows) {
     rows_.get([&] { return *rows; });
   }
@@ -32,7 +35,8 @@ RaggednessPtr Raggedness::from_lengths(const Tensor& lengths, std::optional<SymI
 }
 
 RaggednessPtr Raggedness::with_holes(Tensor offsets, Tensor lengths, SymInt stored_rows) {
-  return std::make_shared<Raggedness>(std::move(offsets), std::move(lengths), std::move(stored_rows));
+  return std::make_shared<Raggedness>(std::move(offsets), std::move(lengths),
+                                      std::move(stored_rows));
 }
 
 RaggednessPtr Raggedness::uniform(const SymInt& batch, const SymInt& length, at::Device device) {
@@ -40,11 +44,14 @@ RaggednessPtr Raggedness::uniform(const SymInt& batch, const SymInt& length, at:
 }
 
 const Tensor& Raggedness::lengths() const {
-  return has_holes() ? stated_lengths_ : lengths_.get([&] { return lasting(lengths_of(offsets_)); });
+  return has_holes() ? stated_lengths_
+                     : lengths_.get([&] { return lasting(lengths_of(offsets_)); });
 }
 
 const SymInt& Raggedness::rows() const {
-  return rows_.get([&] { return opaque_ ? read_count(offsets_.select(0, -1)) : SymInt(numbers(on_host(offsets_)).back()); });
+  return rows_.get([&] {
+    return opaque_ ? read_count(offsets_.select(0, -1)) : SymInt(numbers(on_host(offsets_)).back());
+  });
 }
 
 SymInt Raggedness::longest() const {
@@ -52,7 +59,11 @@ SymInt Raggedness::longest() const {
 }
 
 RaggednessPtr Raggedness::packed() const {
-  return has_holes() ? packed_.get([&] { return std::make_shared<const Raggedness>(offsets_of(stated_lengths_), Tensor(), std::nullopt, stated_lengths_); }) : shared_from_this();
+  return has_holes() ? packed_.get([&] {
+    return std::make_shared<const Raggedness>(offsets_of(stated_lengths_), Tensor(), std::nullopt,
+                                              stated_lengths_);
+  })
+                     : shared_from_this();
 }
 
 RaggednessPtr Raggedness::scaled(const SymInt& factor) const {
@@ -60,18 +71,22 @@ RaggednessPtr Raggedness::scaled(const SymInt& factor) const {
     return shared_from_this();
   }
   const at::Scalar by(factor);
-  return std::make_shared<Raggedness>(offsets_ * by, has_holes() ? stated_lengths_ * by : Tensor(), rows() * factor);
+  return std::make_shared<Raggedness>(offsets_ * by, has_holes() ? stated_lengths_ * by : Tensor(),
+                                      rows() * factor);
 }
 
 RaggednessPtr Raggedness::to(at::Device target) const {
   if (target == device()) {
     return shared_from_this();
   }
-  return std::make_shared<Raggedness>(offsets_.to(target), has_holes() ? stated_lengths_.to(target) : Tensor(), rows());
+  return std::make_shared<Raggedness>(offsets_.to(target),
+                                      has_holes() ? stated_lengths_.to(target) : Tensor(), rows());
 }
 
 const Raggedness::Facts& Raggedness::facts() const {
-  TORCH_CHECK_NOT_IMPLEMENTED(!opaque_, "this use of a jagged tensor needs its lengths, which are unknown while tracing or on the meta device");
+  TORCH_CHECK_NOT_IMPLEMENTED(!opaque_,
+                              "this use of a jagged tensor needs its lengths, which are unknown "
+                              "while tracing or on the meta device");
   return facts_.get([&] {
     Facts facts{on_host(offsets_), on_host(lengths())};
     const auto all = numbers(facts.lengths);
@@ -92,7 +107,8 @@ bool Raggedness::known_uniform(int64_t length) const {
 }
 
 bool Raggedness::known_same_lengths(const Raggedness& other) const {
-  if (this == &other || (offsets_.is_same(other.offsets_) && stated_lengths_.is_same(other.stated_lengths_))) {
+  if (this == &other ||
+      (offsets_.is_same(other.offsets_) && stated_lengths_.is_same(other.stated_lengths_))) {
     return true;
   }
   if (opaque_ || other.opaque_) {
@@ -108,22 +124,34 @@ void Raggedness::require_same_lengths(std::string_view op, const Raggedness& oth
   if (known_same_lengths(other)) {
     return;
   }
-  TORCH_CHECK(expect(batch().sym_eq(other.batch())), op, ": jagged operands must have equal lengths, but their batches hold ", batch(), " and ", other.batch(), " sequences");
-  require(lengths() == other.lengths(), c10::str(op, ": jagged operands must have equal lengths, but sequence {} has {0} rows in one and {1} in the other"), {lengths(), other.lengths()});
+  TORCH_CHECK(expect(batch().sym_eq(other.batch())), op,
+              ": jagged operands must have equal lengths, but their batches hold ", batch(),
+              " and ", other.batch(), " sequences");
+  require(lengths() == other.lengths(),
+          c10::str(op,
+                   ": jagged operands must have equal lengths, but sequence {} has {0} rows in one "
+                   "and {1} in the other"),
+          {lengths(), other.lengths()});
 }
 
-void Raggedness::require_length(std::string_view op, const SymInt& length, std::string_view reason) const {
+void Raggedness::require_length(std::string_view op, const SymInt& length,
+                                std::string_view reason) const {
   if (opaque_ || !known_uniform(length.expect_int())) {
     const Tensor wanted = at::full_like(lengths(), at::Scalar(length));
-    require(lengths() == wanted, c10::str(op, ": ", reason, ", so every length must be {0}, but sequence {} has length {1}"), {wanted, lengths()});
+    require(
+        lengths() == wanted,
+        c10::str(op, ": ", reason, ", so every length must be {0}, but sequence {} has length {1}"),
+        {wanted, lengths()});
   }
 }
 
 void Raggedness::require_at_least(std::string_view op, const SymInt& length, Fault fault) const {
   if (opaque_ || facts().shortest < length) {
     const Tensor wanted = at::full_like(lengths(), at::Scalar(length));
-    const char* need = known_equal(length, 1) ? "no sequence may be empty" : "every length must be at least {0}";
-    require(lengths() >= wanted, c10::str(op, ": ", need, ", but sequence {} has length {1}"), {wanted, lengths()}, fault);
+    const char* need =
+        known_equal(length, 1) ? "no sequence may be empty" : "every length must be at least {0}";
+    require(lengths() >= wanted, c10::str(op, ": ", need, ", but sequence {} has length {1}"),
+            {wanted, lengths()}, fault);
   }
 }
 
@@ -140,14 +168,17 @@ Tensor Raggedness::compact(const Tensor& values, int64_t dim) const {
     return values;
   }
   const RaggednessPtr real = packed();
-  return move_dim(prim::take_ranges(move_dim(values, dim, 0), starts(), real->offsets(), real->rows()), 0, dim);
+  return move_dim(
+      prim::take_ranges(move_dim(values, dim, 0), starts(), real->offsets(), real->rows()), 0, dim);
 }
 
 Tensor Raggedness::with_zero_holes(const Tensor& packed_values, int64_t dim) const {
   if (!has_holes()) {
     return packed_values;
   }
-  return move_dim(prim::put_ranges(move_dim(packed_values, dim, 0), starts(), packed()->offsets(), rows(), 0), 0, dim);
+  return move_dim(
+      prim::put_ranges(move_dim(packed_values, dim, 0), starts(), packed()->offsets(), rows(), 0),
+      0, dim);
 }
 
 Tensor Raggedness::stored_rows() const {

@@ -16,7 +16,8 @@ using RaggednessPtr = std::shared_ptr<const Raggedness>;
 class Raggedness : public std::enable_shared_from_this<Raggedness> {
  public:
   static RaggednessPtr from_offsets(Tensor offsets, std::optional<SymInt> rows = std::nullopt);
-  static RaggednessPtr from_lengths(const Tensor& lengths, std::optional<SymInt> rows = std::nullopt);
+  static RaggednessPtr from_lengths(const Tensor& lengths,
+                                    std::optional<SymInt> rows = std::nullopt);
   static RaggednessPtr with_holes(Tensor offsets, Tensor lengths, SymInt stored_rows);
   static RaggednessPtr uniform(const SymInt& batch, const SymInt& length, at::Device device);
 
@@ -37,10 +38,13 @@ class Raggedness : public std::enable_shared_from_this<Raggedness> {
   RaggednessPtr scaled(const SymInt& factor) const;
   RaggednessPtr to(at::Device device) const;
 
-  // When it is opaque, lengths are unknown until a traced graph runs and the facts are not available.
+  // When it is opaque, lengths are unknown until a traced graph runs and the facts are not
+  // available.
   bool opaque() const { return opaque_; }
   // The tensor by which a tracer knows these lengths.
-  const Tensor& identity() const { return identity_.defined() ? identity_ : has_holes() ? stated_lengths_ : offsets_; }
+  const Tensor& identity() const {
+    return identity_.defined() ? identity_ : has_holes() ? stated_lengths_ : offsets_;
+  }
   struct Facts {
     Tensor offsets, lengths; // on the host
     int64_t shortest = 0, longest = 0, hash = 0;
@@ -51,7 +55,8 @@ class Raggedness : public std::enable_shared_from_this<Raggedness> {
 
   void require_same_lengths(std::string_view op, const Raggedness& other) const;
   void require_length(std::string_view op, const SymInt& length, std::string_view reason) const;
-  void require_at_least(std::string_view op, const SymInt& length, Fault fault = Fault::Runtime) const;
+  void require_at_least(std::string_view op, const SymInt& length,
+                        Fault fault = Fault::Runtime) const;
 
   // These need it packed. (batch, ...) -> (rows, ...), and each row's place in its sequence.
   Tensor spread(const Tensor& per_sequence) const;

@@ -15,7 +15,8 @@ std::vector<Tensor> Structure::tensors() const {
 Structure Structure::rebuilt(at::TensorList tensors, const SymInt& rows) const {
   Structure result = *this;
   if (minor_dim != 0) {
-    result.pairing = Pairing::of(Raggedness::from_offsets(tensors[0]), Raggedness::from_offsets(tensors[1]), rows);
+    result.pairing = Pairing::of(Raggedness::from_offsets(tensors[0]),
+                                 Raggedness::from_offsets(tensors[1]), rows);
     result.raggedness = result.pairing->cells();
   } else if (tensors.size() == 2) {
     result.raggedness = Raggedness::with_holes(tensors[0], tensors[1], rows);

@@ -48,7 +48,9 @@ struct Structure {
   }
 
   Structure after_remove(at::IntArrayRef dims) const {
-    return moved([&](int64_t d) { return d - std::ranges::count_if(dims, [&](int64_t gone) { return gone < d; }); });
+    return moved([&](int64_t d) {
+      return d - std::ranges::count_if(dims, [&](int64_t gone) { return gone < d; });
+    });
   }
 
   // With change(raggedness) in place of each ragged dim's own.
@@ -57,7 +59,8 @@ struct Structure {
     if (!pairing) {
       return with(change(raggedness));
     }
-    Structure result = of_pairs(Pairing::of(change(pairing->major()), change(pairing->minor())), dim, minor_dim);
+    Structure result =
+        of_pairs(Pairing::of(change(pairing->major()), change(pairing->minor())), dim, minor_dim);
     result.batch = batch;
     return result;
   }

@@ -7,7 +7,8 @@ namespace jagged {
 
 // Whether the tensor's data is out of reach: it is fake, functional or on the meta device.
 inline bool is_opaque(const Tensor& tensor) {
-  constexpr c10::DispatchKeySet kWrappers({c10::DispatchKey::Python, c10::DispatchKey::Functionalize});
+  constexpr c10::DispatchKeySet kWrappers(
+      {c10::DispatchKey::Python, c10::DispatchKey::Functionalize});
   return tensor.key_set().has_any(kWrappers) || tensor.is_meta();
 }
 
@@ -54,7 +55,9 @@ inline Tensor as_column(const Tensor& vector, int64_t rank) {
 
 // These two skip the op, and its autograd node, when there is nothing to do.
 inline Tensor move_dim(const Tensor& tensor, int64_t from, int64_t to) {
-  return from == to ? tensor : std::abs(from - to) == 1 ? tensor.transpose(from, to) : tensor.movedim(from, to);
+  return from == to                 ? tensor
+         : std::abs(from - to) == 1 ? tensor.transpose(from, to)
+                                    : tensor.movedim(from, to);
 }
 
 inline Tensor cast(const Tensor& tensor, at::ScalarType dtype) {

@@ -13,7 +13,9 @@ c10::DispatchKeySet keys_for(const Tensor& values) {
 } // namespace
 
 JaggedImpl::JaggedImpl(Tensor values, Structure structure)
-    : TensorImpl(keys_for(values), values.dtype(), values.device()), values_(std::move(values)), structure_(std::move(structure)) {
+    : TensorImpl(keys_for(values), values.dtype(), values.device()),
+      values_(std::move(values)),
+      structure_(std::move(structure)) {
   set_custom_sizes_strides(SizesStridesPolicy::CustomSizes);
   set_custom_layout(true);
   storage_ = values_.unsafeGetTensorImpl()->unsafe_storage();
@@ -39,14 +41,17 @@ Tensor JaggedImpl::make(Tensor values, Structure structure) {
   return tensor;
 }
 
-c10::intrusive_ptr<c10::TensorImpl> JaggedImpl::shallow_copy_and_detach(const c10::VariableVersion& version, bool allow_metadata_change) const {
-  Tensor copy = make(Tensor(values_.unsafeGetTensorImpl()->shallow_copy_and_detach(version, true)), structure_);
+c10::intrusive_ptr<c10::TensorImpl> JaggedImpl::shallow_copy_and_detach(
+    const c10::VariableVersion& version, bool allow_metadata_change) const {
+  Tensor copy = make(Tensor(values_.unsafeGetTensorImpl()->shallow_copy_and_detach(version, true)),
+                     structure_);
   copy.unsafeGetTensorImpl()->set_allow_tensor_metadata_change(allow_metadata_change);
   impl_of(copy).set_origin(origin_);
   return copy.unsafeReleaseIntrusivePtr();
 }
 
-c10::intrusive_ptr<c10::TensorImpl> JaggedImpl::shallow_copy_and_detach(c10::VariableVersion&& version, bool allow_metadata_change) const {
+c10::intrusive_ptr<c10::TensorImpl> JaggedImpl::shallow_copy_and_detach(
+    c10::VariableVersion&& version, bool allow_metadata_change) const {
   const c10::VariableVersion held = std::move(version);
   return shallow_copy_and_detach(held, allow_metadata_change);
 }
@@ -54,7 +59,8 @@ c10::intrusive_ptr<c10::TensorImpl> JaggedImpl::shallow_copy_and_detach(c10::Var
 // x.data = other
 void JaggedImpl::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& other) {
   const JaggedImpl& source = impl_of(Tensor(other));
-  values_ = Tensor(source.values_.unsafeGetTensorImpl()->shallow_copy_and_detach(version_counter(), true));
+  values_ = Tensor(
+      source.values_.unsafeGetTensorImpl()->shallow_copy_and_detach(version_counter(), true));
   structure_ = source.structure_;
   origin_ = source.origin_;
   storage_ = source.storage_;
@@ -97,7 +103,8 @@ SymIntArrayRef JaggedImpl::sym_sizes_custom() const {
 
 SymIntArrayRef JaggedImpl::sym_strides_custom() const {
   return strides_.get([&] {
-    const SymInt batch_stride = ragged_stride(structure_.along(structure_.dim), values_.sym_stride(structure_.dim - 1));
+    const SymInt batch_stride =
+        ragged_stride(structure_.along(structure_.dim), values_.sym_stride(structure_.dim - 1));
     return as_seen(concat({batch_stride}, values_.sym_strides()));
   });
 }
@@ -107,7 +114,9 @@ int64_t JaggedImpl::size_custom(int64_t d) const {
 }
 
 at::IntArrayRef JaggedImpl::sizes_custom() const {
-  TORCH_CHECK_NOT_IMPLEMENTED(false, "this needs integer sizes, which a jagged tensor of shape ", sym_sizes_custom(), " lacks. If it is a torch.func transform, apply that to the values and offsets");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false, "this needs integer sizes, which a jagged tensor of shape ", sym_sizes_custom(),
+      " lacks. If it is a torch.func transform, apply that to the values and offsets");
 }
 
 at::IntArrayRef JaggedImpl::strides_custom() const {

@@ -42,12 +42,15 @@ void record(const Tensor& input, const Tensor& output, const Structure& structur
   }
 }
 
-Tensor as_view(const Tensor& base, const Tensor& view, std::unique_ptr<autograd::ViewFunc> replay, std::function<Tensor(const Tensor&)> reverse) {
+Tensor as_view(const Tensor& base, const Tensor& view, std::unique_ptr<autograd::ViewFunc> replay,
+               std::function<Tensor(const Tensor&)> reverse) {
   if (c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView)) {
     return view;
   }
   using Meta = autograd::CreationMeta;
-  const Meta meta = c10::InferenceMode::is_enabled() ? Meta::INFERENCE_MODE : at::GradMode::is_enabled() ? Meta::DEFAULT : Meta::NO_GRAD_MODE;
+  const Meta meta = c10::InferenceMode::is_enabled() ? Meta::INFERENCE_MODE
+                    : at::GradMode::is_enabled()     ? Meta::DEFAULT
+                                                     : Meta::NO_GRAD_MODE;
   return autograd::as_view(base, view, true, true, std::move(replay), std::move(reverse), meta);
 }
 
@@ -57,10 +60,14 @@ struct UnwrapReplay final : autograd::ViewFunc {
 
   explicit UnwrapReplay(bool exposed) : exposed_at_offset(exposed) {}
   Tensor operator()(const Tensor& base) const override {
-    TORCH_CHECK(!exposed_at_offset || base.sym_storage_offset() != 0, "values(): cannot differentiate a write through the values of a jagged tensor that begins part-way into its storage. Write to the jagged tensor itself, or clone it first");
+    TORCH_CHECK(
+        !exposed_at_offset || base.sym_storage_offset() != 0,
+        "values(): cannot differentiate a write through the values of a jagged tensor that begins "
+        "part-way into its storage. Write to the jagged tensor itself, or clone it first");
     return unwrap_view(base).values;
   }
-  std::unique_ptr<ViewFunc> clone_and_set(std::optional<std::vector<SymInt>>, std::optional<std::vector<Tensor>>) const override {
+  std::unique_ptr<ViewFunc> clone_and_set(std::optional<std::vector<SymInt>>,
+                                          std::optional<std::vector<Tensor>>) const override {
     return std::make_unique<UnwrapReplay>(exposed_at_offset);
   }
 };
@@ -71,12 +78,20 @@ struct WrapReplay final : autograd::ViewFunc {
   std::optional<std::vector<Tensor>> replacements;
 
   explicit WrapReplay(Structure of) : structure(std::move(of)) {}
-  std::vector<Tensor> get_tensors() const override { return replacements ? *replacements : structure.tensors(); }
-  size_t num_tensors() const override { return structure.pairing || structure.raggedness->has_holes() ? 2 : 1; }
-  Tensor operator()(const Tensor& base) const override {
-    return wrap_view({base, replacements ? structure.rebuilt(*replacements, base.sym_size(structure.dim - 1)) : structure});
+  std::vector<Tensor> get_tensors() const override {
+    return replacements ? *replacements : structure.tensors();
   }
-  std::unique_ptr<ViewFunc> clone_and_set(std::optional<std::vector<SymInt>>, std::optional<std::vector<Tensor>> tensors) const override {
+  size_t num_tensors() const override {
+    return structure.pairing || structure.raggedness->has_holes() ? 2 : 1;
+  }
+  Tensor operator()(const Tensor& base) const override {
+    return wrap_view({base, replacements
+                                ? structure.rebuilt(*replacements, base.sym_size(structure.dim - 1))
+                                : structure});
+  }
+  std::unique_ptr<ViewFunc> clone_and_set(
+      std::optional<std::vector<SymInt>>,
+      std::optional<std::vector<Tensor>> tensors) const override {
     auto copy = std::make_unique<WrapReplay>(structure);
     copy->replacements = tensors ? std::move(tensors) : replacements;
     return copy;
@@ -90,9 +105,8 @@ Tensor values_view(const Tensor& x, bool exposed) {
   if (exposed && !is_opaque(impl.values())) {
     at_offset = (x.is_view() ? x._base() : x).storage_offset() != 0;
   }
-  Tensor values = as_view(x, impl.values().tensor_data(), std::make_unique<UnwrapReplay>(at_offset), [structure](const Tensor& view) {
-    return wrap_view({view, structure});
-  });
+  Tensor values = as_view(x, impl.values().tensor_data(), std::make_unique<UnwrapReplay>(at_offset),
+                          [structure](const Tensor& view) { return wrap_view({view, structure}); });
   record<UnwrapBackward>(x, values, structure);
   return values;
 }
@@ -100,11 +114,14 @@ Tensor values_view(const Tensor& x, bool exposed) {
 } // namespace
 
 bool records_gradient(const Tensor& tensor) {
-  return tensor.requires_grad() && at::GradMode::is_enabled() && !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
+  return tensor.requires_grad() && at::GradMode::is_enabled() &&
+         !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
 }
 
 void refuse_tangent(std::string_view op, const Tensor& tensor) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!autograd::isFwGradDefined(tensor), op, ": forward-mode AD is not supported with jagged tensors. Use reverse mode");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !autograd::isFwGradDefined(tensor), op,
+      ": forward-mode AD is not supported with jagged tensors. Use reverse mode");
 }
 
 Jagged Jagged::with_minor(int64_t minor_dim) const {
@@ -112,20 +129,23 @@ Jagged Jagged::with_minor(int64_t minor_dim) const {
     return *this;
   }
   const Tensor cells = move_dim(structure.pairing->transpose(rows()), 0, dim() - 1);
-  Structure flipped = Structure::of_pairs(structure.pairing->transposed(), structure.minor_dim, dim());
+  Structure flipped =
+      Structure::of_pairs(structure.pairing->transposed(), structure.minor_dim, dim());
   flipped.batch = structure.batch;
   return {cells.transpose(dim() - 1, structure.minor_dim - 1), std::move(flipped)};
 }
 
 Jagged unwrap(const Tensor& x) {
   const JaggedImpl& impl = impl_of(x);
-  Jagged result{records_gradient(x) ? impl.values().tensor_data() : impl.values(), impl.structure()};
+  Jagged result{records_gradient(x) ? impl.values().tensor_data() : impl.values(),
+                impl.structure()};
   record<UnwrapBackward>(x, result.values, result.structure);
   return result.raggedness().has_holes() ? result.packed() : result;
 }
 
 Tensor wrap(const Jagged& x) {
-  const bool plain = x.values.unsafeGetTensorImpl()->autograd_meta() == nullptr && x.values.use_count() == 1;
+  const bool plain =
+      x.values.unsafeGetTensorImpl()->autograd_meta() == nullptr && x.values.use_count() == 1;
   Tensor result = JaggedImpl::make(plain ? x.values : x.values.tensor_data(), x.structure);
   record<WrapBackward>(x.values, result, x.structure);
   return result;
@@ -140,16 +160,21 @@ Tensor exposed_values(const Tensor& x) {
 }
 
 Tensor wrap_view(const Jagged& x) {
-  Tensor result = as_view(x.values, JaggedImpl::make(x.values.tensor_data(), x.structure), std::make_unique<WrapReplay>(x.structure), [](const Tensor& view) {
-    return unwrap_view(view).values;
-  });
+  Tensor result = as_view(x.values, JaggedImpl::make(x.values.tensor_data(), x.structure),
+                          std::make_unique<WrapReplay>(x.structure),
+                          [](const Tensor& view) { return unwrap_view(view).values; });
   record<WrapBackward>(x.values, result, x.structure);
   return result;
 }
 
 Tensor values_as(std::string_view op, const Jagged& x, const Structure& target) {
   const Structure& own = x.structure;
-  TORCH_CHECK(!own.pairing == !target.pairing && own.is_ragged(target.dim) && (!target.pairing || own.is_ragged(target.minor_dim)), op, ": jagged operands must be ragged in the same dims, but one is ragged in dim ", own.dim, own.pairing ? c10::str(" and ", own.minor_dim) : "", " and the other in dim ", target.dim, target.pairing ? c10::str(" and ", target.minor_dim) : "");
+  TORCH_CHECK(!own.pairing == !target.pairing && own.is_ragged(target.dim) &&
+                  (!target.pairing || own.is_ragged(target.minor_dim)),
+              op, ": jagged operands must be ragged in the same dims, but one is ragged in dim ",
+              own.dim, own.pairing ? c10::str(" and ", own.minor_dim) : "",
+              " and the other in dim ", target.dim,
+              target.pairing ? c10::str(" and ", target.minor_dim) : "");
   target.along(target.dim)->require_same_lengths(op, *own.along(target.dim));
   if (target.pairing) {
     target.along(target.minor_dim)->require_same_lengths(op, *own.along(target.minor_dim));

@@ -47,7 +47,9 @@ Tensor values_as(std::string_view op, const Jagged& x, const Structure& target);
 // offset that does not hold for a gradient.
 class ReplayViews {
  public:
-  ReplayViews() : before_(state().get_view_replay_enabled()) { state().set_view_replay_enabled(true); }
+  ReplayViews() : before_(state().get_view_replay_enabled()) {
+    state().set_view_replay_enabled(true);
+  }
   ReplayViews(const ReplayViews&) = delete;
   ReplayViews& operator=(const ReplayViews&) = delete;
   ~ReplayViews() { state().set_view_replay_enabled(before_); }

@@ -37,7 +37,9 @@ struct Matrices {
     int64_t start, row_stride, column_stride;
   };
   Place place(int64_t sequence, int64_t rows, int64_t columns) const {
-    return {(starts != nullptr ? starts[sequence] : sequence) * sequence_stride, row_stride == kRagged ? columns : row_stride, column_stride == kRagged ? rows : column_stride};
+    return {(starts != nullptr ? starts[sequence] : sequence) * sequence_stride,
+            row_stride == kRagged ? columns : row_stride,
+            column_stride == kRagged ? rows : column_stride};
   }
 };
 

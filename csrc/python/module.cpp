@@ -7,6 +7,7 @@
 #include "ops/jagged/sequences.h"
 #include "python/varargs.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
@@ -20,7 +21,9 @@ namespace py = pybind11;
 py::handle tensor_class, tracing;
 
 void adopt(const at::TensorBase& tensor) {
-  const py::gil_scoped_acquire gil;
+  // This runs for every op, and pybind's own guard costs more.
+  const PyGILState_STATE state = PyGILState_Ensure();
+  const auto release = c10::make_scope_exit([state] { PyGILState_Release(state); });
   // The tensor keeps its Python object alive from here on.
   PyObject* object = THPVariable_Wrap(tensor, reinterpret_cast<PyTypeObject*>(tensor_class.ptr()));
   if (object == nullptr) {
@@ -69,7 +72,8 @@ std::tuple<int64_t, int64_t, int64_t> structure_dims(const Tensor& x) {
   return {structure.dim, structure.minor_dim, static_cast<int64_t>(structure.batch)};
 }
 
-Tensor rebuild(const Tensor& values, const std::vector<Tensor>& tensors, int64_t dim, int64_t minor_dim, int64_t batch) {
+Tensor rebuild(const Tensor& values, const std::vector<Tensor>& tensors, int64_t dim,
+               int64_t minor_dim, int64_t batch) {
   return from_parts(values, tensors, dim, minor_dim, batch);
 }
 

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-def _project(module: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+def _project(
+    module: nn.MultiheadAttention, query: Tensor, key: Tensor, value: Tensor
+) -> list[Tensor]:
     weight, bias = module.in_proj_weight, module.in_proj_bias
     if weight is not None and query is key and key is value:
         return list(F.linear(query, weight, bias).chunk(3, -1))
@@ -77,5 +79,7 @@ def forward(
         weights = weights.mean(1) if average_attn_weights else weights
     else:
         mixed = F.scaled_dot_product_attention(q, k, v, bias, dropout, is_causal)
-    output = F.linear(mixed.transpose(1, 2).flatten(2), module.out_proj.weight, module.out_proj.bias)
+    output = F.linear(
+        mixed.transpose(1, 2).flatten(2), module.out_proj.weight, module.out_proj.bias
+    )
     return (output if module.batch_first else output.transpose(0, 1)), weights

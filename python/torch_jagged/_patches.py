@@ -64,7 +64,10 @@ _PATCHES: list[tuple[Any, str, Callable[[Any], Any]]] = [
 
 # These are changed in C, so that torch.ones(j, j) parses; see csrc/python/varargs.h.
 _TAKE_SEVERAL_SIZES: list[object] = [
-    *(vars(torch._C._VariableFunctionsClass)[name].__func__ for name in ("empty", "ones", "rand", "randn", "zeros")),
+    *(
+        vars(torch._C._VariableFunctionsClass)[name].__func__
+        for name in ("empty", "ones", "rand", "randn", "zeros")
+    ),
     *(vars(torch._C.TensorBase)[name] for name in ("new_empty", "new_ones", "new_zeros")),
 ]
 

@@ -67,7 +67,9 @@ class RaggedSize(SymInt):
             if name in ("getitem", "setitem"):
                 index = args[1] if isinstance(args[1], tuple) else (args[1],)
                 if any(isinstance(part, RaggedSize) for part in index):
-                    raise TypeError("a ragged size cannot be an index. For x[:, j - 1], write x[:, -1]")
+                    raise TypeError(
+                        "a ragged size cannot be an index. For x[:, j - 1], write x[:, -1]"
+                    )
             bare = any(isinstance(value, RaggedSize) for value in (*args, *kwargs.values()))
             if bare and name not in _TAKES_SIZES and not hasattr(func, "_schema"):
                 _refuse(name)
@@ -91,7 +93,21 @@ def _keep_class(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in "add radd sub rsub mul rmul floordiv rfloordiv mod rmod neg sym_min sym_max".split():
+for _name in [
+    "add",
+    "radd",
+    "sub",
+    "rsub",
+    "mul",
+    "rmul",
+    "floordiv",
+    "rfloordiv",
+    "mod",
+    "rmod",
+    "neg",
+    "sym_min",
+    "sym_max",
+]:
     setattr(RaggedSize, f"__{_name}__", _keep_class(f"__{_name}__"))
 
 

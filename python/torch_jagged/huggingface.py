@@ -1,6 +1,6 @@
 """Hugging Face models on real tokens only. Needs the `huggingface` extra.
 
-    model = torch_jagged.huggingface.adapt(model)
+model = torch_jagged.huggingface.adapt(model)
 """
 
 import inspect
@@ -138,7 +138,13 @@ class _Forward:
         return _Padding(mask)
 
     def _run_jagged(self, given: dict[str, Any], tokens: Any) -> Any:
-        for name in ("attention_mask", "past_key_values", "cache", "use_cache", "output_attentions"):
+        for name in (
+            "attention_mask",
+            "past_key_values",
+            "cache",
+            "use_cache",
+            "output_attentions",
+        ):
             if given.get(name, False) is not False:
                 raise NotImplementedError(f"adapt: {name} cannot be used with jagged input")
         if self._counts_from_zero() and "position_ids" not in given:
@@ -160,7 +166,9 @@ class _Padding:
 
     def restore(self, x: Tensor) -> Tensor:
         values = x.contiguous().values()
-        return values.new_zeros(*self.mask.shape, *values.shape[1:]).index_put_((self.mask,), values)
+        return values.new_zeros(*self.mask.shape, *values.shape[1:]).index_put_(
+            (self.mask,), values
+        )
 
 
 def _mask(*args: Any, q_length: Any = None, **kwargs: Any) -> Any:

@@ -144,7 +144,10 @@ def test_gradient_checkpointing():
 )
 def test_pretrained(name, loader):
     try:
-        plain, tokenizer = loader.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+        plain, tokenizer = (
+            loader.from_pretrained(name),
+            transformers.AutoTokenizer.from_pretrained(name),
+        )
     except OSError as error:
         pytest.skip(f"cannot get {name}: {error}")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -155,6 +158,8 @@ def test_pretrained(name, loader):
     results = []
     for each in (model, plain):
         output = each(**inputs)[0][real]
-        (grad,) = torch.autograd.grad(output.log_softmax(-1)[:, 7].mean(), each.get_input_embeddings().weight)
+        (grad,) = torch.autograd.grad(
+            output.log_softmax(-1)[:, 7].mean(), each.get_input_embeddings().weight
+        )
         results.append((output, grad))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)

@@ -22,7 +22,8 @@ struct VectorKernels {
   void (*softmax_backward)(const Rows&, bool log, const void* dy, const void* y, void* dx);
   // Normalises each sequence as a whole: layer norm when centred, RMS norm when not.
   void (*norm)(const Rows&, bool centred, double eps, const void* x, void* y);
-  void (*norm_backward)(const Rows&, bool centred, double eps, const void* dy, const void* x, void* dx);
+  void (*norm_backward)(const Rows&, bool centred, double eps, const void* dy, const void* x,
+                        void* dx);
   void (*matmul)(const GroupedMatmul&);
   void (*attention)(const Attention&);
   void (*attention_backward)(const Attention&, const AttentionGradients&);
@@ -33,7 +34,8 @@ struct VectorKernels {
   void (*take_ranges)(const Rows& out_rows, const int64_t* starts, const void* source, void* out);
   // Sequence i of `x` is written from row starts[i] of `out` on, and all other rows are `filler`.
   // The ranges ascend and do not overlap.
-  void (*put_ranges)(const Rows&, const int64_t* starts, const void* x, const void* filler, int64_t out_rows, void* out);
+  void (*put_ranges)(const Rows&, const int64_t* starts, const void* x, const void* filler,
+                     int64_t out_rows, void* out);
   // Each row of sequence i is row i of `source`.
   void (*broadcast)(const Rows& out_rows, const void* source, void* out);
   // Sequence i of `out` is sequence i of each piece in turn.

@@ -16,6 +16,7 @@ Tensor slice_sequences(const Tensor& x, const SymInt& begin, const SymInt& end);
 Tensor take_sequences(const Tensor& x, const Tensor& index);
 
 // The same numbers from 0, after a check against `sizes`.
-Tensor checked_index(std::string_view op, const char* what, const Tensor& index, const Tensor& sizes, bool from_end);
+Tensor checked_index(std::string_view op, const char* what, const Tensor& index,
+                     const Tensor& sizes, bool from_end);
 
 } // namespace jagged

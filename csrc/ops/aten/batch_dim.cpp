@@ -30,17 +30,25 @@ void renumber(Call& call, int64_t rank, c10::function_ref<int64_t(int64_t)> new_
 }
 
 Results run_second(Call& call, const Rule& rule, int64_t rank) {
-  TORCH_CHECK_NOT_IMPLEMENTED(rule.other_batch == OtherBatch::Renumber && !call.find("size") && !call.find("shape") && !call.find("repeats") && !(adds_dim(call) && call.dim(rank + 1) < 2), call.name(), ": not supported on a jagged tensor whose batch dim is second. Call transpose(0, 1) first");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      rule.other_batch == OtherBatch::Renumber && !call.find("size") && !call.find("shape") &&
+          !call.find("repeats") && !(adds_dim(call) && call.dim(rank + 1) < 2),
+      call.name(),
+      ": not supported on a jagged tensor whose batch dim is second. Call transpose(0, 1) first");
   const Tensor first = call[0].isTensor() ? call.tensor() : Tensor();
   const bool writes = writes_first(call);
   // Weights are not aligned with the batch, whatever their rank.
   const bool broadcasts = !call.find("weight") || call.op().hasTag(at::Tag::pointwise);
   call.map_tensors([&](const Tensor& tensor) {
     if (is_jagged(tensor)) {
-      TORCH_CHECK(has_batch(tensor, Batch::Second), call.name(), ": jagged operands must have their batch in the same dim, but got shapes with it in dims 0 and 1");
+      TORCH_CHECK(has_batch(tensor, Batch::Second), call.name(),
+                  ": jagged operands must have their batch in the same dim, but got shapes with it "
+                  "in dims 0 and 1");
       return with_batch(tensor, Batch::First);
     }
-    return !broadcasts || tensor.dim() < rank - 1 ? tensor : (tensor.dim() < rank ? tensor.unsqueeze(0) : tensor).transpose(0, 1);
+    return !broadcasts || tensor.dim() < rank - 1
+               ? tensor
+               : (tensor.dim() < rank ? tensor.unsqueeze(0) : tensor).transpose(0, 1);
   });
   bool takes_second = false;
   renumber(call, rank, [&](int64_t d) {
@@ -60,7 +68,8 @@ Results run_second(Call& call, const Rule& rule, int64_t rank) {
 Results run_hidden(Call& call, const Rule& rule, int64_t rank, const SymInt& batch) {
   const Tensor first = call[0].isTensor() ? call.tensor() : Tensor();
   const bool writes = writes_first(call);
-  const bool looks_up = call.name() == "embedding" || call.name() == "index" || call.name() == "linear";
+  const bool looks_up =
+      call.name() == "embedding" || call.name() == "index" || call.name() == "linear";
   if (call.name() == "expand" || call.name() == "repeat") {
     rank = std::max(rank, std::ssize(call[1].toListRef()));
   }
@@ -75,7 +84,8 @@ Results run_hidden(Call& call, const Rule& rule, int64_t rank, const SymInt& bat
     return shown;
   });
   renumber(call, rank, [](int64_t d) { return d + 1; });
-  for (const auto& [name, leading] : {std::pair("size", batch), std::pair("shape", batch), std::pair("repeats", SymInt(1))}) {
+  for (const auto& [name, leading] :
+       {std::pair("size", batch), std::pair("shape", batch), std::pair("repeats", SymInt(1))}) {
     if (IValue* sizes = call.find(name); sizes != nullptr && sizes->isList()) {
       *sizes = SymIntArrayRef(concat({leading}, sizes->toSymIntVector()));
     }
@@ -85,11 +95,15 @@ Results run_hidden(Call& call, const Rule& rule, int64_t rank, const SymInt& bat
   Results results = rule.function(call);
   return writes ? Results(first) : std::move(results).map([&](const Tensor& result) {
     if (!is_jagged(result)) {
-      TORCH_CHECK_NOT_IMPLEMENTED(result.dim() == 0, op, ": the result would differ for each sequence, but the input has no batch dim. Add one with [None].expand(batch, ...)");
+      TORCH_CHECK_NOT_IMPLEMENTED(result.dim() == 0, op,
+                                  ": the result would differ for each sequence, but the input has "
+                                  "no batch dim. Add one with [None].expand(batch, ...)");
       return result;
     }
     const Tensor hidden = with_batch(result, Batch::Hidden);
-    return tiles && !is_ragged(hidden.sym_size(0)) && known_equal(hidden.sym_size(0), batch) ? show_batch(op, hidden, hidden.dim()) : hidden;
+    return tiles && !is_ragged(hidden.sym_size(0)) && known_equal(hidden.sym_size(0), batch)
+               ? show_batch(op, hidden, hidden.dim())
+               : hidden;
   });
 }
 
@@ -114,7 +128,10 @@ Tensor show_batch(std::string_view op, const Tensor& x, int64_t rank) {
   }
   const SymInt leading = x.sym_size(0);
   const bool single = !is_ragged(leading) && known_equal(leading, 1);
-  TORCH_CHECK(single || (!is_ragged(leading) && known_equal(leading, shown.sym_size(0))), op, ": a tensor made from a ragged size alone needs a first dim of 1 or the batch size here, but has shape ", x.sym_sizes(), ". Add one with [None]");
+  TORCH_CHECK(single || (!is_ragged(leading) && known_equal(leading, shown.sym_size(0))), op,
+              ": a tensor made from a ragged size alone needs a first dim of 1 or the batch size "
+              "here, but has shape ",
+              x.sym_sizes(), ". Add one with [None]");
   if (single) {
     return shown.squeeze(1);
   }
@@ -134,7 +151,8 @@ Results run_batch_first(Call& call, const Rule& rule) {
   call.for_each_tensor([&](const Tensor& tensor) {
     if (is_jagged(tensor)) {
       rank = std::max(rank, tensor.dim());
-      shown_rank = has_batch(tensor, Batch::Hidden) ? shown_rank : std::max(shown_rank, tensor.dim());
+      shown_rank =
+          has_batch(tensor, Batch::Hidden) ? shown_rank : std::max(shown_rank, tensor.dim());
       second = second || has_batch(tensor, Batch::Second);
       batch = structure_of(tensor).raggedness->batch();
     }
@@ -143,11 +161,16 @@ Results run_batch_first(Call& call, const Rule& rule) {
     return run_second(call, rule, rank);
   }
   if (shown_rank == 0 && rule.other_batch == OtherBatch::Renumber) {
-    call.for_each_tensor([&](const Tensor& tensor) { rank = std::max(rank, call.find("dim") ? 0 : tensor.dim()); });
+    call.for_each_tensor(
+        [&](const Tensor& tensor) { rank = std::max(rank, call.find("dim") ? 0 : tensor.dim()); });
     return run_hidden(call, rule, rank, batch);
   }
-  TORCH_CHECK(!writes_first(call) || !has_batch(call.tensor(), Batch::Hidden), call.name(), ": cannot write a batch into a tensor of shape ", call.tensor().sym_sizes(), ", which was made from a ragged size alone");
-  call.map_tensors([&](const Tensor& tensor) { return has_batch(tensor, Batch::Hidden) ? show_batch(call.name(), tensor, shown_rank) : tensor; });
+  TORCH_CHECK(!writes_first(call) || !has_batch(call.tensor(), Batch::Hidden), call.name(),
+              ": cannot write a batch into a tensor of shape ", call.tensor().sym_sizes(),
+              ", which was made from a ragged size alone");
+  call.map_tensors([&](const Tensor& tensor) {
+    return has_batch(tensor, Batch::Hidden) ? show_batch(call.name(), tensor, shown_rank) : tensor;
+  });
   return rule.function(call);
 }
 

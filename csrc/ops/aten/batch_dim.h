@@ -1,8 +1,8 @@
 // Tensors whose batch dim is not first.
 //
-// Batch::Second comes of transpose(0, 1), for modules that want time first. Batch::Hidden stands for
-// what dense code makes from a length alone, such as torch.arange(x.size(1)): it shows the dims that
-// such code expects, and gains a batch dim when it meets a tensor that has one.
+// Batch::Second comes of transpose(0, 1), for modules that want time first. Batch::Hidden stands
+// for what dense code makes from a length alone, such as torch.arange(x.size(1)): it shows the dims
+// that such code expects, and gains a batch dim when it meets a tensor that has one.
 #pragma once
 
 #include "ops/aten/rule.h"

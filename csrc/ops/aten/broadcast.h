@@ -10,7 +10,8 @@ class Broadcast {
   // To the structure that the operands make together. At least one is jagged.
   Broadcast(std::string_view op, at::TensorList operands);
   // To a given one, without holes.
-  Broadcast(std::string_view op, Structure structure, int64_t rank) : op_(op), structure_(std::move(structure)), rank_(rank) {}
+  Broadcast(std::string_view op, Structure structure, int64_t rank)
+      : op_(op), structure_(std::move(structure)), rank_(rank) {}
 
   const Structure& structure() const { return structure_; }
   int64_t rank() const { return rank_; }

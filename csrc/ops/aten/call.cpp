@@ -52,7 +52,9 @@ IValue* Call::find(std::string_view argument) {
 
 IValue& Call::operator[](std::string_view argument) {
   IValue* value = find(argument);
-  TORCH_CHECK_NOT_IMPLEMENTED(value, op_.operator_name(), " has no rule for jagged tensors: it lacks an argument named ", argument);
+  TORCH_CHECK_NOT_IMPLEMENTED(value, op_.operator_name(),
+                              " has no rule for jagged tensors: it lacks an argument named ",
+                              argument);
   return *value;
 }
 
@@ -66,7 +68,9 @@ int64_t Call::dim(int64_t rank, std::string_view argument) {
 
 Dims Call::dims(int64_t rank, std::string_view argument) {
   const IValue* value = find(argument);
-  Dims dims = value == nullptr || value->isNone() ? Dims() : value->isList() ? value->toDimVector() : Dims{value->toInt()};
+  Dims dims = value == nullptr || value->isNone() ? Dims()
+              : value->isList()                   ? value->toDimVector()
+                                                  : Dims{value->toInt()};
   for (int64_t& d : dims) {
     d = c10::maybe_wrap_dim(d, rank);
   }
@@ -106,7 +110,8 @@ Results decompose(Call& call) {
 }
 
 void refuse_dim(const Call& call, std::string_view which) {
-  TORCH_CHECK_NOT_IMPLEMENTED(false, call.name(), ": not supported along the ", which, " of a jagged tensor");
+  TORCH_CHECK_NOT_IMPLEMENTED(false, call.name(), ": not supported along the ", which,
+                              " of a jagged tensor");
 }
 
 } // namespace jagged

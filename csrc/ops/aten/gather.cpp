@@ -1,4 +1,5 @@
-// gather and scatter. Along a ragged dim, the index has lengths of its own, and any operand may be dense.
+// gather and scatter. Along a ragged dim, the index has lengths of its own, and any operand may be
+// dense.
 #include "ops/aten/along.h"
 #include "ops/aten/batch.h"
 #include "ops/aten/broadcast.h"
@@ -8,9 +9,14 @@ namespace {
 
 class Operands {
  public:
-  explicit Operands(Call& call) : op_(call.name()), self_(call.tensor()), index_(call.tensor("index")), dim_(call.dim(self_.dim())) {
+  explicit Operands(Call& call)
+      : op_(call.name()),
+        self_(call.tensor()),
+        index_(call.tensor("index")),
+        dim_(call.dim(self_.dim())) {
     call.for_each_tensor([&](const Tensor& tensor) {
-      TORCH_CHECK(tensor.dim() == self_.dim(), op_, ": all operands must have ", self_.dim(), " dims, but got shape ", tensor.sym_sizes());
+      TORCH_CHECK(tensor.dim() == self_.dim(), op_, ": all operands must have ", self_.dim(),
+                  " dims, but got shape ", tensor.sym_sizes());
       if (is_jagged(tensor)) {
         batch_ = tensor.sym_size(0);
         along_ragged_ = along_ragged_ || structure_of(tensor).is_ragged(dim_);
@@ -24,22 +30,34 @@ class Operands {
   bool along_ragged() const { return along_ragged_; }
   int64_t dim() const { return dim_; }
 
-  Along along(const Tensor& operand) const { return {make_ragged(op_, operand, dim_, batch_), dim_}; }
+  Along along(const Tensor& operand) const {
+    return {make_ragged(op_, operand, dim_, batch_), dim_};
+  }
 
   // The index, as rows of all of `source`.
   Tensor row_numbers(const Along& source, const Along& index) const {
-    TORCH_CHECK(expect(source.lengths()->batch().sym_eq(index.lengths()->batch())) && !source.structure().pairing == !index.structure().pairing && source.structure().dim == index.structure().dim, op_, ": the index must have the batch and other ragged dim of shape ", self_.sym_sizes(), ", but has shape ", index_.sym_sizes());
+    TORCH_CHECK(expect(source.lengths()->batch().sym_eq(index.lengths()->batch())) &&
+                    !source.structure().pairing == !index.structure().pairing &&
+                    source.structure().dim == index.structure().dim,
+                op_, ": the index must have the batch and other ragged dim of shape ",
+                self_.sym_sizes(), ", but has shape ", index_.sym_sizes());
     if (source.structure().pairing) {
-      source.structure().pairing->major()->require_same_lengths(op_, *index.structure().pairing->major());
+      source.structure().pairing->major()->require_same_lengths(
+          op_, *index.structure().pairing->major());
     }
-    const auto for_each_row = [&](const Tensor& vector) { return as_column(index.segments().spread(vector), index.rows().dim()); };
-    return checked_index(op_, "a sequence", index.rows(), for_each_row(source.segments().lengths()), false) + for_each_row(source.segments().starts());
+    const auto for_each_row = [&](const Tensor& vector) {
+      return as_column(index.segments().spread(vector), index.rows().dim());
+    };
+    return checked_index(op_, "a sequence", index.rows(), for_each_row(source.segments().lengths()),
+                         false) +
+           for_each_row(source.segments().starts());
   }
 
   // Rows shaped as `operand` was given: dense along the dim if it was.
   Tensor shaped_as(const Tensor& operand, const Along& along, const Tensor& rows) const {
     const bool ragged = is_jagged(operand) && structure_of(operand).is_ragged(dim_);
-    return ragged ? along.wrap(rows) : make_regular(unwrap(along.wrap(rows)), dim_, operand.sym_size(dim_));
+    return ragged ? along.wrap(rows)
+                  : make_regular(unwrap(along.wrap(rows)), dim_, operand.sym_size(dim_));
   }
 
  private:
@@ -53,10 +71,13 @@ class Operands {
 // The ragged dims are only carried along, so they must agree.
 Results along_regular(Call& call, int64_t dim) {
   const Tensor model = is_jagged(call.tensor("index")) ? call.tensor("index") : call.tensor();
-  TORCH_CHECK(is_jagged(model), call.name(), ": with a jagged source, the input or the index must be jagged, but both are dense");
+  TORCH_CHECK(is_jagged(model), call.name(),
+              ": with a jagged source, the input or the index must be jagged, but both are dense");
   const Structure structure = structure_of(model).packed();
   call.map_tensors([&](const Tensor& operand) {
-    return values_as(call.name(), make_ragged(call.name(), operand, structure.dim, model.sym_size(0)), structure);
+    return values_as(call.name(),
+                     make_ragged(call.name(), operand, structure.dim, model.sym_size(0)),
+                     structure);
   });
   call["dim"] = dim - 1;
   return wrap({call.finish().tensor(), structure});
@@ -69,7 +90,8 @@ Results gather(Call& call) {
   }
   const Along source = operands.along(call.tensor());
   const Along index = operands.along(call.tensor("index"));
-  return operands.shaped_as(call.tensor("index"), index, source.rows().gather(0, operands.row_numbers(source, index)));
+  return operands.shaped_as(call.tensor("index"), index,
+                            source.rows().gather(0, operands.row_numbers(source, index)));
 }
 
 Results scatter(Call& call) {
@@ -86,9 +108,15 @@ Results scatter(Call& call) {
     const Tensor &had = given.lengths()->lengths(), &needed = index.lengths()->lengths();
     const bool same = given.lengths()->known_same_lengths(*index.lengths());
     if (!same) {
-      require(had >= needed, c10::str(call.name(), ": the source must be as long as the index, but their lengths are {0} and {1} in sequence {}"), {had, needed});
+      require(had >= needed,
+              c10::str(call.name(),
+                       ": the source must be as long as the index, but their lengths are {0} and "
+                       "{1} in sequence {}"),
+              {had, needed});
     }
-    call["src"] = same ? given.rows() : prim::take_ranges(given.rows(), given.segments().starts(), index.offsets(), index.segments().rows());
+    call["src"] = same ? given.rows()
+                       : prim::take_ranges(given.rows(), given.segments().starts(), index.offsets(),
+                                           index.segments().rows());
   }
   call["index"] = operands.row_numbers(target, index);
   call["dim"] = 0;
@@ -96,15 +124,19 @@ Results scatter(Call& call) {
 }
 
 Results take_along_dim(Call& call) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!call["dim"].isNone(), "take_along_dim: a jagged tensor needs a dim, but got None");
+  TORCH_CHECK_NOT_IMPLEMENTED(!call["dim"].isNone(),
+                              "take_along_dim: a jagged tensor needs a dim, but got None");
   const Tensor self = call.tensor();
   const Tensor index = call.tensor(1);
-  TORCH_CHECK(self.dim() == index.dim(), "take_along_dim: the index must have ", self.dim(), " dims, but has shape ", index.sym_sizes());
+  TORCH_CHECK(self.dim() == index.dim(), "take_along_dim: the index must have ", self.dim(),
+              " dims, but has shape ", index.sym_sizes());
   const int64_t dim = call.dim(self.dim());
   const auto stretched = [&](const Tensor& tensor, const Tensor& other) {
     SymShape sizes(tensor.dim(), SymInt(-1));
     for (int64_t d = 0; d < tensor.dim(); ++d) {
-      sizes[d] = d != dim && !is_ragged(tensor.sym_size(d)) && known_equal(tensor.sym_size(d), 1) ? other.sym_size(d) : tensor.sym_size(d);
+      sizes[d] = d != dim && !is_ragged(tensor.sym_size(d)) && known_equal(tensor.sym_size(d), 1)
+                     ? other.sym_size(d)
+                     : tensor.sym_size(d);
     }
     return expand_to(tensor, sizes);
   };
@@ -115,16 +147,20 @@ Results take_along_dim(Call& call) {
 Results selection_backward(Call& call) {
   const std::vector<SymInt> sizes = call["sizes"].toSymIntVector();
   const int64_t dim = call.dim(std::ssize(sizes));
-  const auto kept = [&](const Tensor& tensor) { return call["keepdim"].toBool() ? tensor : tensor.unsqueeze(dim); };
-  return call.tensor().new_zeros_symint(sizes).scatter(dim, kept(call.tensor("indices")), kept(call.tensor()));
+  const auto kept = [&](const Tensor& tensor) {
+    return call["keepdim"].toBool() ? tensor : tensor.unsqueeze(dim);
+  };
+  return call.tensor().new_zeros_symint(sizes).scatter(dim, kept(call.tensor("indices")),
+                                                       kept(call.tensor()));
 }
 
-const RuleTable kRules("Indexing", {
-    {"gather", gather, "-DD"},
-    {"scatter scatter_add scatter_reduce", scatter, "-DD"},
-    {"take_along_dim", take_along_dim, "-DD"},
-    {"value_selecting_reduction_backward", selection_backward, "C"},
-});
+const RuleTable kRules("Indexing",
+                       {
+                           {"gather", gather, "-DD"},
+                           {"scatter scatter_add scatter_reduce", scatter, "-DD"},
+                           {"take_along_dim", take_along_dim, "-DD"},
+                           {"value_selecting_reduction_backward", selection_backward, "C"},
+                       });
 
 } // namespace
 } // namespace jagged

@@ -10,12 +10,17 @@ using Tensors = std::vector<Tensor>;
 
 // A piece as a jagged tensor with the ragged dims of `model`.
 Jagged like(const Structure& model, const Tensor& piece, const SymInt& batch) {
-  TORCH_CHECK(is_jagged(piece) || piece.sym_size(0) == batch, "cat: all pieces must have a batch size of ", batch, ", but got shape ", piece.sym_sizes());
+  TORCH_CHECK(is_jagged(piece) || piece.sym_size(0) == batch,
+              "cat: all pieces must have a batch size of ", batch, ", but got shape ",
+              piece.sym_sizes());
   Jagged x = make_ragged("cat", piece, model.dim, batch);
   if (model.pairing) {
-    x = (x.structure.pairing ? x : make_ragged("cat", wrap(x), model.minor_dim, batch)).with_minor(model.minor_dim);
+    x = (x.structure.pairing ? x : make_ragged("cat", wrap(x), model.minor_dim, batch))
+            .with_minor(model.minor_dim);
   }
-  TORCH_CHECK(x.dim() == model.dim && x.structure.minor_dim == model.minor_dim, "cat: all pieces must be ragged in the same dims, but one is ragged in dim ", model.dim, " and another has shape ", piece.sym_sizes());
+  TORCH_CHECK(x.dim() == model.dim && x.structure.minor_dim == model.minor_dim,
+              "cat: all pieces must be ragged in the same dims, but one is ragged in dim ",
+              model.dim, " and another has shape ", piece.sym_sizes());
   return x;
 }
 
@@ -32,7 +37,9 @@ Tensor cat_batches(const Tensors& pieces, const Structure& model) {
   if (!model.pairing) {
     return wrap({all, model.with(Raggedness::from_lengths(at::cat(major), rows))});
   }
-  return wrap({all, Structure::of_pairs(Pairing::of(Raggedness::from_lengths(at::cat(major)), Raggedness::from_lengths(at::cat(minor)), rows), model.dim, model.minor_dim)});
+  return wrap({all, Structure::of_pairs(Pairing::of(Raggedness::from_lengths(at::cat(major)),
+                                                    Raggedness::from_lengths(at::cat(minor)), rows),
+                                        model.dim, model.minor_dim)});
 }
 
 Tensor cat_ragged(const Tensors& pieces, const Structure& model, int64_t dim) {
@@ -42,7 +49,8 @@ Tensor cat_ragged(const Tensors& pieces, const Structure& model, int64_t dim) {
     dtype = at::promote_types(dtype, piece.scalar_type());
     parts.emplace_back(like(model, piece, model.raggedness->batch()), dim);
     if (model.pairing) {
-      parts[0].structure().pairing->major()->require_same_lengths("cat", *parts.back().structure().pairing->major());
+      parts[0].structure().pairing->major()->require_same_lengths(
+          "cat", *parts.back().structure().pairing->major());
     }
   }
   Tensors values, offsets;
@@ -55,17 +63,25 @@ Tensor cat_ragged(const Tensors& pieces, const Structure& model, int64_t dim) {
   for (const Along& part : std::span(parts).subspan(1)) {
     total = total + part.lengths()->offsets();
   }
-  return parts[0].resized(Raggedness::from_offsets(total, model.pairing ? std::nullopt : std::optional(rows.sym_size(0)))).wrap(rows);
+  return parts[0]
+      .resized(Raggedness::from_offsets(
+          total, model.pairing ? std::nullopt : std::optional(rows.sym_size(0))))
+      .wrap(rows);
 }
 
 Results cat(Call& call) {
   Tensors pieces = call[0].toTensorVector();
   // As in dense cat, an empty vector stands for nothing of any shape.
-  std::erase_if(pieces, [](const Tensor& piece) { return piece.dim() == 1 && known_equal(piece.sym_numel(), 0); });
-  const Tensor first = *std::ranges::max_element(pieces, {}, [](const Tensor& piece) { return is_jagged(piece) ? 1 + (structure_of(piece).pairing ? 1 : 0) : 0; });
+  std::erase_if(pieces, [](const Tensor& piece) {
+    return piece.dim() == 1 && known_equal(piece.sym_numel(), 0);
+  });
+  const Tensor first = *std::ranges::max_element(pieces, {}, [](const Tensor& piece) {
+    return is_jagged(piece) ? 1 + (structure_of(piece).pairing ? 1 : 0) : 0;
+  });
   const Structure model = structure_of(first).packed();
   for (const Tensor& piece : pieces) {
-    TORCH_CHECK(piece.dim() == first.dim(), "cat: all pieces must have ", first.dim(), " dims, but got shape ", piece.sym_sizes());
+    TORCH_CHECK(piece.dim() == first.dim(), "cat: all pieces must have ", first.dim(),
+                " dims, but got shape ", piece.sym_sizes());
   }
   const int64_t dim = call.dim(first.dim());
   if (dim == 0) {
@@ -99,7 +115,8 @@ Results repeat(Call& call) {
   if (call.name() == "tile" && std::ssize(counts) < x.dim()) {
     counts = concat(SymShape(x.dim() - counts.size(), SymInt(1)), counts);
   }
-  TORCH_CHECK(std::ssize(counts) == x.dim(), call.name(), ": expected a count for each of the ", x.dim(), " dims, but got ", SymIntArrayRef(counts));
+  TORCH_CHECK(std::ssize(counts) == x.dim(), call.name(), ": expected a count for each of the ",
+              x.dim(), " dims, but got ", SymIntArrayRef(counts));
   for (int64_t d = 0; d < x.dim(); ++d) {
     if (is_ragged(counts[d])) {
       SymShape sizes(x.dim(), SymInt(-1));
@@ -124,18 +141,27 @@ Results interleave_ragged(Call& call, const Tensor& x, int64_t dim) {
   const Along along(x, dim);
   Tensor lengths;
   if (is_jagged(call[1])) {
-    TORCH_CHECK(call.tensor(1).dim() == 2 && !along.structure().pairing, "repeat_interleave: jagged repeats must have shape (batch, j) and the input one ragged dim, but got ", call.tensor(1).sym_sizes(), " and ", x.sym_sizes());
+    TORCH_CHECK(call.tensor(1).dim() == 2 && !along.structure().pairing,
+                "repeat_interleave: jagged repeats must have shape (batch, j) and the input one "
+                "ragged dim, but got ",
+                call.tensor(1).sym_sizes(), " and ", x.sym_sizes());
     call[1] = values_as("repeat_interleave", unwrap(call.tensor(1)), {along.lengths(), 1});
     lengths = prim::sum(call.tensor(1), along.offsets(), std::nullopt);
   } else if (call[1].isTensor()) {
-    TORCH_CHECK(call.tensor(1).sym_numel() == 1, "repeat_interleave: along a ragged dim, repeats must be one number or jagged, but got shape ", call.tensor(1).sym_sizes());
+    TORCH_CHECK(call.tensor(1).sym_numel() == 1,
+                "repeat_interleave: along a ragged dim, repeats must be one number or jagged, but "
+                "got shape ",
+                call.tensor(1).sym_sizes());
     lengths = along.lengths()->lengths() * call.tensor(1).view({});
   } else {
     lengths = along.lengths()->lengths() * at::Scalar(call[1].toSymInt());
   }
   call["dim"] = 0;
   const Tensor rows = call.on(along.rows()).tensor();
-  return along.resized(Raggedness::from_lengths(lengths, along.structure().pairing ? std::nullopt : std::optional(rows.sym_size(0)))).wrap(rows);
+  return along
+      .resized(Raggedness::from_lengths(
+          lengths, along.structure().pairing ? std::nullopt : std::optional(rows.sym_size(0))))
+      .wrap(rows);
 }
 
 Results repeat_interleave(Call& call) {
@@ -148,13 +174,15 @@ Results repeat_interleave(Call& call) {
 
 constexpr auto kAny = OtherBatch::Renumber;
 
-const RuleTable kRules("Joining and rearranging", {
-    {"cat concat concatenate", cat, "DKD", kAny},
-    {"stack", stack, "-DD", kAny},
-    {"repeat", repeat, "DKD", kAny},
-    {"tile", repeat, "DKD"},
-    {"repeat_interleave.self_int repeat_interleave.self_Tensor", repeat_interleave, "KDD", kAny},
-});
+const RuleTable kRules("Joining and rearranging",
+                       {
+                           {"cat concat concatenate", cat, "DKD", kAny},
+                           {"stack", stack, "-DD", kAny},
+                           {"repeat", repeat, "DKD", kAny},
+                           {"tile", repeat, "DKD"},
+                           {"repeat_interleave.self_int repeat_interleave.self_Tensor",
+                            repeat_interleave, "KDD", kAny},
+                       });
 
 } // namespace
 } // namespace jagged

@@ -11,7 +11,9 @@ class Sequence {
     for (size_t i = 0; i < call.arguments().size(); ++i) {
       if (is_jagged(call.arguments()[i])) {
         const auto& pieces = pieces_[i] = call.arguments()[i].toTensor().unbind(0);
-        TORCH_CHECK(pieces_.size() == 1 || std::ssize(pieces) == batch_, call.name(), ": jagged operands must have one batch size, but got ", batch_, " and ", pieces.size());
+        TORCH_CHECK(pieces_.size() == 1 || std::ssize(pieces) == batch_, call.name(),
+                    ": jagged operands must have one batch size, but got ", batch_, " and ",
+                    pieces.size());
         batch_ = std::ssize(pieces);
         rank_ = call.arguments()[i].toTensor().dim();
       }
@@ -26,7 +28,8 @@ class Sequence {
       IValue& value = one.arguments()[i];
       if (const auto found = pieces_.find(i); found != pieces_.end()) {
         value = found->second[index].unsqueeze(0);
-      } else if (value.isTensor() && has_batch(value.toTensor(), one.schema().arguments()[i].name())) {
+      } else if (value.isTensor() &&
+                 has_batch(value.toTensor(), one.schema().arguments()[i].name())) {
         value = value.toTensor().narrow(0, index, 1);
       } else if (value.isSymIntList()) {
         std::vector<SymInt> sizes = value.toSymIntVector();
@@ -41,7 +44,8 @@ class Sequence {
 
  private:
   bool has_batch(const Tensor& dense, std::string_view argument) const {
-    return dense.defined() && dense.dim() == rank_ && dense.size(0) == batch_ && argument != "weight";
+    return dense.defined() && dense.dim() == rank_ && dense.size(0) == batch_ &&
+           argument != "weight";
   }
 
   Call& call_;
@@ -55,12 +59,15 @@ Tensor join(const std::vector<Tensor>& pieces, int64_t dim) {
     return at::cat(pieces);
   }
   std::vector<int64_t> lengths;
-  std::ranges::transform(pieces, std::back_inserter(lengths), [&](const Tensor& piece) { return piece.size(dim); });
-  return wrap({at::cat(pieces, dim).squeeze(0), {Raggedness::from_lengths(at::tensor(lengths).to(pieces[0].device())), dim}});
+  std::ranges::transform(pieces, std::back_inserter(lengths),
+                         [&](const Tensor& piece) { return piece.size(dim); });
+  return wrap({at::cat(pieces, dim).squeeze(0),
+               {Raggedness::from_lengths(at::tensor(lengths).to(pieces[0].device())), dim}});
 }
 
 int64_t ragged_dim_of(Call& call, const Tensor& x) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!structure_of(x).pairing, call.name(), ": not supported with two ragged dims");
+  TORCH_CHECK_NOT_IMPLEMENTED(!structure_of(x).pairing, call.name(),
+                              ": not supported with two ragged dims");
   return structure_of(x).dim;
 }
 
@@ -77,7 +84,8 @@ Results resample(Call& call) {
   const Tensor x = call.tensor();
   const int64_t dim = ragged_dim_of(call, x);
   const IValue& size = call["output_size"];
-  return per_sequence(call, dim < 2 || size.isNone() || is_ragged(size.toSymIntVector().at(dim - 2)) ? dim : 0);
+  return per_sequence(
+      call, dim < 2 || size.isNone() || is_ragged(size.toSymIntVector().at(dim - 2)) ? dim : 0);
 }
 
 Results searchsorted(Call& call) {
@@ -96,19 +104,22 @@ Results unfold(Call& call) {
   return per_sequence(call, ragged_dim_of(call, x));
 }
 
-const RuleTable kRules("Per-sequence loops", {
-    {"index_add index_copy index_fill index_reduce", stays_ragged, "-LL"},
-    {"unfold", unfold, "-LL"},
-    {"conv_transpose1d max_pool1d_with_indices", stays_ragged, "L"},
-    {"upsample_nearest1d upsample_linear1d _upsample_nearest_exact1d", resample, "L"},
-    {"searchsorted.Tensor", searchsorted, "L"},
-});
+const RuleTable kRules("Per-sequence loops",
+                       {
+                           {"index_add index_copy index_fill index_reduce", stays_ragged, "-LL"},
+                           {"unfold", unfold, "-LL"},
+                           {"conv_transpose1d max_pool1d_with_indices", stays_ragged, "L"},
+                           {"upsample_nearest1d upsample_linear1d _upsample_nearest_exact1d",
+                            resample, "L"},
+                           {"searchsorted.Tensor", searchsorted, "L"},
+                       });
 
 } // namespace
 
 Results per_sequence(Call& call, int64_t dim) {
   const Sequence sequences(call);
-  TORCH_CHECK_NOT_IMPLEMENTED(sequences.batch() > 0, call.name(), ": not supported on an empty batch");
+  TORCH_CHECK_NOT_IMPLEMENTED(sequences.batch() > 0, call.name(),
+                              ": not supported on an empty batch");
   std::vector<std::vector<Tensor>> outputs(call.schema().returns().size());
   for (int64_t i = 0; i < sequences.batch(); ++i) {
     try {

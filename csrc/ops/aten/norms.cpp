@@ -5,15 +5,23 @@ namespace jagged {
 namespace {
 
 // Normalises dims `first` on, the ragged one among them, in each sequence.
-Tensor normalised(std::string_view op, const Tensor& self, int64_t first, const prim::Norm& norm, double eps) {
+Tensor normalised(std::string_view op, const Tensor& self, int64_t first, const prim::Norm& norm,
+                  double eps) {
   const Jagged x = unwrap(self);
   const int64_t earliest = x.structure.pairing ? std::min(x.dim(), x.structure.minor_dim) : x.dim();
-  TORCH_CHECK_NOT_IMPLEMENTED(first > 0 && earliest >= first, op, ": the normalised dims must hold every ragged dim or none, and not the batch, but begin at dim ", first, " of shape ", self.sym_sizes());
+  TORCH_CHECK_NOT_IMPLEMENTED(first > 0 && earliest >= first, op,
+                              ": the normalised dims must hold every ragged dim or none, and not "
+                              "the batch, but begin at dim ",
+                              first, " of shape ", self.sym_sizes());
   // Dims that stay apart, such as heads or groups, become more sequences.
   const Tensor ordered = move_dim(x.values, x.dim() - 1, first - 1);
-  const Tensor offsets = first == 1 ? x.offsets() : tiled(x.raggedness(), product(ordered.sym_sizes().slice(0, first - 1)))->offsets();
+  const Tensor offsets =
+      first == 1
+          ? x.offsets()
+          : tiled(x.raggedness(), product(ordered.sym_sizes().slice(0, first - 1)))->offsets();
   const Tensor result = norm(ordered.flatten(0, first - 1), offsets, eps);
-  return wrap({move_dim(first == 1 ? result : result.view_as(ordered), first - 1, x.dim() - 1), x.structure});
+  return wrap({move_dim(first == 1 ? result : result.view_as(ordered), first - 1, x.dim() - 1),
+               x.structure});
 }
 
 Tensor affine(Call& call, Tensor x, c10::function_ref<Tensor(const Tensor&)> shaped) {
@@ -24,15 +32,20 @@ Tensor affine(Call& call, Tensor x, c10::function_ref<Tensor(const Tensor&)> sha
 
 Results layer_norm(Call& call) {
   const Tensor x = call.tensor();
-  const std::vector<SymInt> shape = call["normalized_shape"].toSymIntVector();
-  const int64_t first = x.dim() - std::ssize(shape);
+  const int64_t first = x.dim() - std::ssize(call[1].toListRef());
   const Structure& structure = structure_of(x);
   if (std::max(structure.dim, structure.minor_dim) < first) {
     return on_values(call);
   }
-  TORCH_CHECK(first >= 0 && x.sym_sizes().slice(first) == SymIntArrayRef(shape), call.name(), ": normalized_shape must be the last sizes of shape ", x.sym_sizes(), ", but got ", SymIntArrayRef(shape));
-  const double tiny = x.scalar_type() == at::kDouble ? std::numeric_limits<double>::epsilon() : std::numeric_limits<float>::epsilon();
-  const Tensor result = normalised(call.name(), x, first, call.name() == "rms_norm" ? prim::rms_norm : prim::layer_norm, call.get<double>("eps").value_or(tiny));
+  const std::vector<SymInt> shape = call[1].toSymIntVector();
+  TORCH_CHECK(first >= 0 && x.sym_sizes().slice(first) == SymIntArrayRef(shape), call.name(),
+              ": normalized_shape must be the last sizes of shape ", x.sym_sizes(), ", but got ",
+              SymIntArrayRef(shape));
+  const double tiny = x.scalar_type() == at::kDouble ? std::numeric_limits<double>::epsilon()
+                                                     : std::numeric_limits<float>::epsilon();
+  const Tensor result = normalised(call.name(), x, first,
+                                   call.name() == "rms_norm" ? prim::rms_norm : prim::layer_norm,
+                                   call.get<double>("eps").value_or(tiny));
   return affine(call, result, [](const Tensor& parameter) { return parameter; });
 }
 
@@ -43,21 +56,30 @@ Results native_layer_norm(Call& call) {
 // The gradients as an op, as torch.nested offers them.
 Results native_layer_norm_backward(Call& call) {
   const Structure structure = structure_of(call.tensor(1)).packed();
-  call.map_tensors([&](const Tensor& tensor) { return is_jagged(tensor) ? values_as(call.name(), unwrap(tensor), structure) : tensor; });
+  call.map_tensors([&](const Tensor& tensor) {
+    return is_jagged(tensor) ? values_as(call.name(), unwrap(tensor), structure) : tensor;
+  });
   Results results = call.finish();
   results[0] = results.tensor().defined() ? wrap({results.tensor(), structure}) : Tensor();
   return results;
 }
 
 void check_channels(Call& call, const Tensor& x) {
-  TORCH_CHECK(is_jagged(x) && !structure_of(x).is_ragged(1), call.name(), ": dim 1 must hold the channels, as in (batch, channels, j), but got shape ", x.sym_sizes());
+  TORCH_CHECK(is_jagged(x) && !structure_of(x).is_ragged(1), call.name(),
+              ": dim 1 must hold the channels, as in (batch, channels, j), but got shape ",
+              x.sym_sizes());
 }
 
 Tensor by_groups(Call& call, const Tensor& x, const SymInt& groups) {
-  TORCH_CHECK(groups > 0 && x.sym_size(1) % groups == 0, call.name(), ": the groups must divide the channels, but got ", groups, " and ", x.sym_size(1));
-  const Tensor result = normalised(call.name(), x.unflatten_symint(1, {groups, x.sym_size(1) / groups}), 2, prim::layer_norm, call["eps"].toDouble());
+  TORCH_CHECK(groups > 0 && x.sym_size(1) % groups == 0, call.name(),
+              ": the groups must divide the channels, but got ", groups, " and ", x.sym_size(1));
+  const Tensor result =
+      normalised(call.name(), x.unflatten_symint(1, {groups, x.sym_size(1) / groups}), 2,
+                 prim::layer_norm, call["eps"].toDouble());
   return affine(call, result.flatten(1, 2), [&](const Tensor& parameter) {
-    TORCH_CHECK(parameter.dim() == 1 && parameter.sym_size(0) == x.sym_size(1), call.name(), ": weight and bias must have one element for each of ", x.sym_size(1), " channels, but got shape ", parameter.sym_sizes());
+    TORCH_CHECK(parameter.dim() == 1 && parameter.sym_size(0) == x.sym_size(1), call.name(),
+                ": weight and bias must have one element for each of ", x.sym_size(1),
+                " channels, but got shape ", parameter.sym_sizes());
     return as_column(parameter, x.dim() - 1);
   });
 }
@@ -81,7 +103,8 @@ Results instance_norm(Call& call) {
   const Tensor running_var = call.tensor("running_var");
   const double momentum = call["momentum"].toDouble();
   if (!call["use_input_stats"].toBool()) {
-    return at::batch_norm(x, call.tensor("weight"), call.tensor("bias"), running_mean, running_var, false, momentum, call["eps"].toDouble(), call["cudnn_enabled"].toBool());
+    return at::batch_norm(x, call.tensor("weight"), call.tensor("bias"), running_mean, running_var,
+                          false, momentum, call["eps"].toDouble(), call["cudnn_enabled"].toBool());
   }
   const Tensor result = by_groups(call, x, x.sym_size(1));
   if (running_mean.defined() && running_var.defined()) {
@@ -108,21 +131,24 @@ Results feature_dropout(Call& call) {
 Results cosine_similarity(Call& call) {
   const std::vector<Tensor> both = at::broadcast_tensors({call.tensor(), call.tensor(1)});
   const int64_t dim = call.dim(both[0].dim());
-  const auto unit = [&](const Tensor& x) { return x / at::linalg_vector_norm(x, 2, dim, true).clamp_min(call["eps"].toDouble()); };
+  const auto unit = [&](const Tensor& x) {
+    return x / at::linalg_vector_norm(x, 2, dim, true).clamp_min(call["eps"].toDouble());
+  };
   return (unit(both[0]) * unit(both[1])).sum(dim);
 }
 
-const RuleTable kRules("Normalisation", {
-    {"layer_norm rms_norm", layer_norm, "-KD", OtherBatch::Renumber},
-    {"native_layer_norm", native_layer_norm, "--D"},
-    {"native_layer_norm_backward", native_layer_norm_backward, "--D"},
-    {"group_norm", group_norm, "K"},
-    {"instance_norm", instance_norm, "K"},
-    {"batch_norm", batch_norm, "D"},
-    {"feature_dropout", feature_dropout, "C"},
-    {"cosine_similarity", cosine_similarity, "CCC"},
-    {"pairwise_distance", decompose, "C"},
-});
+const RuleTable kRules("Normalisation",
+                       {
+                           {"layer_norm rms_norm", layer_norm, "-KD", OtherBatch::Renumber},
+                           {"native_layer_norm", native_layer_norm, "--D"},
+                           {"native_layer_norm_backward", native_layer_norm_backward, "--D"},
+                           {"group_norm", group_norm, "K"},
+                           {"instance_norm", instance_norm, "K"},
+                           {"batch_norm", batch_norm, "D"},
+                           {"feature_dropout", feature_dropout, "C"},
+                           {"cosine_similarity", cosine_similarity, "CCC"},
+                           {"pairwise_distance", decompose, "C"},
+                       });
 
 } // namespace
 } // namespace jagged

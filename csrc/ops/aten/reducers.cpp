@@ -9,7 +9,8 @@ Tensor safe_root(const Tensor& total, double p) {
     return total.pow(1 / p);
   }
   const Tensor zero = total == 0;
-  return total.masked_fill(zero, 1).pow(1 / p).masked_fill(zero, p > 0 ? 0 : std::numeric_limits<double>::infinity());
+  return total.masked_fill(zero, 1).pow(1 / p).masked_fill(
+      zero, p > 0 ? 0 : std::numeric_limits<double>::infinity());
 }
 
 namespace reducers {
@@ -33,7 +34,8 @@ Tensor widened(const Tensor& rows) {
 }
 
 void check_inexact(Call& call, const Tensor& rows) {
-  TORCH_CHECK(rows.is_floating_point() || rows.is_complex(), call.name(), ": the input must be floating point or complex, but got ", rows.scalar_type());
+  TORCH_CHECK(rows.is_floating_point() || rows.is_complex(), call.name(),
+              ": the input must be floating point or complex, but got ", rows.scalar_type());
 }
 
 Tensor counts(const Raggedness& segments, const Tensor& like) {
@@ -57,7 +59,10 @@ struct Ranking {
   Tensor order, valid, size;
 
   Ranking(Call& call, const Tensor& rows, const Raggedness& segments)
-      : order(prim::argsort(rows, segments.offsets(), false)), valid(prim::sum(~rows.isnan(), segments.offsets(), kNoFill)), size(call.name().starts_with("nan") ? valid.clamp_min(1) : counts(segments, rows).expand_as(valid)) {}
+      : order(prim::argsort(rows, segments.offsets(), false)),
+        valid(prim::sum(~rows.isnan(), segments.offsets(), kNoFill)),
+        size(call.name().starts_with("nan") ? valid.clamp_min(1)
+                                            : counts(segments, rows).expand_as(valid)) {}
 };
 
 } // namespace
@@ -81,7 +86,9 @@ Results mean(Call& call, const Tensor& rows, const Raggedness& segments) {
 Results nanmean(Call& call, const Tensor& rows, const Raggedness& segments) {
   const Tensor x = input(call, rows);
   check_inexact(call, x);
-  return cast(prim::sum(widened(without_nan(x)), segments.offsets(), kNoFill) / prim::sum(~x.isnan(), segments.offsets(), kNoFill), x.scalar_type());
+  return cast(prim::sum(widened(without_nan(x)), segments.offsets(), kNoFill) /
+                  prim::sum(~x.isnan(), segments.offsets(), kNoFill),
+              x.scalar_type());
 }
 
 Results extreme(Call& call, const Tensor& rows, const Raggedness& segments) {
@@ -89,7 +96,8 @@ Results extreme(Call& call, const Tensor& rows, const Raggedness& segments) {
 }
 
 Results aminmax(Call&, const Tensor& rows, const Raggedness& segments) {
-  return {prim::amin(rows, segments.offsets(), kNoFill), prim::amax(rows, segments.offsets(), kNoFill)};
+  return {prim::amin(rows, segments.offsets(), kNoFill),
+          prim::amax(rows, segments.offsets(), kNoFill)};
 }
 
 Results arg_extreme(Call& call, const Tensor& rows, const Raggedness& segments) {
@@ -103,7 +111,8 @@ Results extreme_with_index(Call& call, const Tensor& rows, const Raggedness& seg
 
 Results truth(Call& call, const Tensor& rows, const Raggedness& segments) {
   const bool any = call.name() == "any";
-  return cast((any ? prim::amax : prim::amin)(cast(rows, at::kBool), segments.offsets(), !any), rows.scalar_type() == at::kByte ? at::kByte : at::kBool);
+  return cast((any ? prim::amax : prim::amin)(cast(rows, at::kBool), segments.offsets(), !any),
+              rows.scalar_type() == at::kByte ? at::kByte : at::kBool);
 }
 
 Results count_nonzero(Call&, const Tensor& rows, const Raggedness& segments) {
@@ -115,20 +124,28 @@ Results moments(Call& call, const Tensor& rows, const Raggedness& segments) {
   check_inexact(call, rows);
   const Tensor x = widened(rows);
   const Tensor& offsets = segments.offsets();
-  const double correction = call.get<at::Scalar>("correction").value_or(call.get<bool>("unbiased").value_or(true)).toDouble();
+  const double correction = call.get<at::Scalar>("correction")
+                                .value_or(call.get<bool>("unbiased").value_or(true))
+                                .toDouble();
   const Tensor centre = prim::mean(x, offsets, kNoFill);
   const Tensor distance = prim::sub(x, centre, offsets);
   const Tensor size = cast(counts(segments, x), c10::toRealValueType(x.scalar_type()));
-  const auto square = [](const Tensor& t) { return t.is_complex() ? at::real(t * t.conj()) : t * t; };
+  const auto square = [](const Tensor& t) {
+    return t.is_complex() ? at::real(t * t.conj()) : t * t;
+  };
   // The mean was rounded, and the distances' own sum says by how much.
-  const Tensor squares = prim::sum(square(distance), offsets, kNoFill) - square(prim::sum(distance.detach(), offsets, kNoFill)) / size;
+  const Tensor squares = prim::sum(square(distance), offsets, kNoFill) -
+                         square(prim::sum(distance.detach(), offsets, kNoFill)) / size;
   const Tensor variance = squares.clamp_min(0) / (size - correction).clamp_min(0);
-  const Tensor spread = cast(call.name().starts_with("std") ? safe_root(variance, 2) : variance, c10::toRealValueType(rows.scalar_type()));
-  return call.name().ends_with("mean") ? Results(spread, cast(centre, rows.scalar_type())) : Results(spread);
+  const Tensor spread = cast(call.name().starts_with("std") ? safe_root(variance, 2) : variance,
+                             c10::toRealValueType(rows.scalar_type()));
+  return call.name().ends_with("mean") ? Results(spread, cast(centre, rows.scalar_type()))
+                                       : Results(spread);
 }
 
 Results norm(Call& call, const Tensor& rows, const Raggedness& segments) {
-  const double p = call.get<at::Scalar>(call.find("p") != nullptr ? "p" : "ord").value_or(2).toDouble();
+  const double p =
+      call.get<at::Scalar>(call.find("p") != nullptr ? "p" : "ord").value_or(2).toDouble();
   const Tensor x = input(call, rows);
   check_inexact(call, x);
   const Tensor& offsets = segments.offsets();
@@ -141,17 +158,24 @@ Results norm(Call& call, const Tensor& rows, const Raggedness& segments) {
   } else if (p == 1) {
     result = prim::sum(size, offsets, kNoFill);
   } else {
-    result = safe_root(prim::sum(p < 1 ? safe_root(size, 1 / p) : size.pow(p), offsets, kNoFill), p);
+    result =
+        safe_root(prim::sum(p < 1 ? safe_root(size, 1 / p) : size.pow(p), offsets, kNoFill), p);
   }
   return cast(result, c10::toRealValueType(x.scalar_type()));
 }
 
 Results logsumexp(Call&, const Tensor& rows, const Raggedness& segments) {
-  const at::ScalarType dtype = at::isIntegralType(rows.scalar_type(), true) ? at::get_default_dtype_as_scalartype() : rows.scalar_type();
+  const at::ScalarType dtype = at::isIntegralType(rows.scalar_type(), true)
+                                   ? at::get_default_dtype_as_scalartype()
+                                   : rows.scalar_type();
   const Tensor x = cast(rows, at::toOpMathType(dtype));
-  const Tensor peak = prim::amax(x.is_complex() ? at::real(x.detach()) : x.detach(), segments.offsets(), 0);
+  const Tensor peak =
+      prim::amax(x.is_complex() ? at::real(x.detach()) : x.detach(), segments.offsets(), 0);
   const Tensor shift = cast(peak.masked_fill(peak.abs() == kInfinity, 0), x.scalar_type());
-  return cast(prim::sum(prim::sub(x, shift, segments.offsets()).exp(), segments.offsets(), kNoFill).log() + shift, dtype);
+  return cast(
+      prim::sum(prim::sub(x, shift, segments.offsets()).exp(), segments.offsets(), kNoFill).log() +
+          shift,
+      dtype);
 }
 
 // median, nanmedian and kthvalue.
@@ -161,27 +185,38 @@ Results order_statistic(Call& call, const Tensor& rows, const Raggedness& segmen
   require_rows(call, segments, k.value_or(1));
   const Ranking ranking(call, rows, segments);
   // A median is the first NaN, if there is one.
-  const Tensor rank = k ? at::full_like(ranking.valid, at::Scalar(*k - 1)) : at::where(ranking.valid < ranking.size, ranking.valid, (ranking.size - 1).div(2, "floor"));
+  const Tensor rank = k ? at::full_like(ranking.valid, at::Scalar(*k - 1))
+                        : at::where(ranking.valid < ranking.size, ranking.valid,
+                                    (ranking.size - 1).div(2, "floor"));
   const Tensor positions = gather_segments(ranking.order, segments, rank);
   return {gather_segments(rows, segments, positions), positions};
 }
 
 // For one q.
 Results quantile(Call& call, const Tensor& rows, const Raggedness& segments) {
-  TORCH_CHECK(rows.scalar_type() == at::kFloat || rows.scalar_type() == at::kDouble, call.name(), ": the input must be float32 or float64, but got ", rows.scalar_type());
-  const Tensor q = call["q"].isTensor() ? call.tensor("q") : at::full({}, call["q"].toDouble(), rows.options());
+  TORCH_CHECK(rows.scalar_type() == at::kFloat || rows.scalar_type() == at::kDouble, call.name(),
+              ": the input must be float32 or float64, but got ", rows.scalar_type());
+  const Tensor q =
+      call["q"].isTensor() ? call.tensor("q") : at::full({}, call["q"].toDouble(), rows.options());
   require((q >= 0).logical_and(q <= 1), c10::str(call.name(), ": q must be from 0 to 1"));
   require_rows(call, segments);
   const Ranking ranking(call, rows, segments);
-  const Tensor exact = at::where(ranking.valid < ranking.size, ranking.size - 1, q * cast(ranking.size - 1, rows.scalar_type()));
+  const Tensor exact = at::where(ranking.valid < ranking.size, ranking.size - 1,
+                                 q * cast(ranking.size - 1, rows.scalar_type()));
   const auto at_rank = [&](const Tensor& rank) {
-    return gather_segments(rows, segments, gather_segments(ranking.order, segments, cast(rank.detach(), at::kLong).minimum(ranking.size - 1)));
+    return gather_segments(
+        rows, segments,
+        gather_segments(ranking.order, segments,
+                        cast(rank.detach(), at::kLong).minimum(ranking.size - 1)));
   };
   const std::string_view how = call["interpolation"].toStringView();
   if (how == "linear" || how == "midpoint") {
-    return at::lerp(at_rank(exact.floor()), at_rank(exact.ceil()), how == "linear" ? exact - exact.detach().floor() : at::full_like(exact, 0.5));
+    return at::lerp(at_rank(exact.floor()), at_rank(exact.ceil()),
+                    how == "linear" ? exact - exact.detach().floor() : at::full_like(exact, 0.5));
   }
-  TORCH_CHECK(how == "lower" || how == "higher" || how == "nearest", call.name(), ": the interpolation must be linear, lower, higher, midpoint or nearest, but got ", how);
+  TORCH_CHECK(how == "lower" || how == "higher" || how == "nearest", call.name(),
+              ": the interpolation must be linear, lower, higher, midpoint or nearest, but got ",
+              how);
   return at_rank(how == "lower" ? exact.floor() : how == "higher" ? exact.ceil() : exact.round());
 }
 

@@ -1,4 +1,5 @@
-// Each reduction over segments of rows: (rows, ...) -> (segments, ...). Its options come from the call.
+// Each reduction over segments of rows: (rows, ...) -> (segments, ...). Its options come from the
+// call.
 #pragma once
 
 #include "ops/aten/rule.h"
@@ -7,7 +8,8 @@ namespace jagged::reducers {
 
 using Reducer = Results(Call& call, const Tensor& rows, const Raggedness& segments);
 
-Reducer sum, nansum, prod, mean, nanmean, extreme, aminmax, arg_extreme, extreme_with_index, truth, count_nonzero;
+Reducer sum, nansum, prod, mean, nanmean, extreme, aminmax, arg_extreme, extreme_with_index, truth,
+    count_nonzero;
 Reducer moments, norm, logsumexp, order_statistic, quantile;
 // The op itself, once for each segment.
 Reducer loop;

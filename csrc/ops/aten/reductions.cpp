@@ -25,22 +25,31 @@ Tensor with_dims_kept(Tensor result, at::IntArrayRef sorted_dims) {
 Results across_batch(Call& call, const Jagged& x, at::IntArrayRef dims, bool keepdim) {
   if (!dims.empty()) {
     std::vector<int64_t> shifted;
-    std::ranges::transform(dims.slice(1), std::back_inserter(shifted), [](int64_t d) { return d - 1; });
+    std::ranges::transform(dims.slice(1), std::back_inserter(shifted),
+                           [](int64_t d) { return d - 1; });
     call["dim"] = shifted;
   }
-  return call.on(x.values).map([&](const Tensor& result) { return keepdim ? result.unsqueeze(result.dim() - x.values.dim()) : result; });
+  return call.on(x.values).map([&](const Tensor& result) {
+    return keepdim ? result.unsqueeze(result.dim() - x.values.dim()) : result;
+  });
 }
 
 // Regular dims that are reduced with a ragged one become more rows of each segment.
-Results within_sequences(Call& call, Reducer* reducer, const Jagged& given, at::IntArrayRef dims, bool keepdim) {
+Results within_sequences(Call& call, Reducer* reducer, const Jagged& given, at::IntArrayRef dims,
+                         bool keepdim) {
   Dims ragged;
-  std::ranges::copy_if(dims, std::back_inserter(ragged), [&](int64_t d) { return given.structure.is_ragged(d); });
+  std::ranges::copy_if(dims, std::back_inserter(ragged),
+                       [&](int64_t d) { return given.structure.is_ragged(d); });
   // Two ragged dims that are both reduced are one: the cells, and a regular dim of size 1.
-  const Jagged x = ragged.size() == 2 ? Jagged{given.values, given.structure.with(given.structure.raggedness)} : given;
+  const Jagged x = ragged.size() == 2
+                       ? Jagged{given.values, given.structure.with(given.structure.raggedness)}
+                       : given;
   const int64_t dim = ragged.size() == 2 ? x.dim() : ragged[0];
   const Along along(x, dim);
   if (dims.size() == 1) {
-    return reducer(call, along.rows(), along.segments()).map([&](const Tensor& result) { return along.wrap_reduced(result, keepdim); });
+    return reducer(call, along.rows(), along.segments()).map([&](const Tensor& result) {
+      return along.wrap_reduced(result, keepdim);
+    });
   }
   Dims from, to, others;
   for (int64_t d = 1, place = 1; d < x.rank(); ++d) {
@@ -52,7 +61,8 @@ Results within_sequences(Call& call, Reducer* reducer, const Jagged& given, at::
     place += x.structure.is_ragged(d) ? 0 : 1;
   }
   const Tensor rows = along.rows().movedim(from, to);
-  const RaggednessPtr segments = along.segments().scaled(product(rows.sym_sizes().slice(1, from.size())));
+  const RaggednessPtr segments =
+      along.segments().scaled(product(rows.sym_sizes().slice(1, from.size())));
   return reducer(call, rows.flatten(0, std::ssize(from)), *segments).map([&](const Tensor& result) {
     const Tensor kept = along.wrap_reduced(with_dims_kept(result, from), true);
     return keepdim ? kept : kept.squeeze(dims);
@@ -68,8 +78,10 @@ Results reduce(Call& call) {
   at::dim_list_to_bitset(dims, self.dim());
   std::ranges::sort(dims);
   const bool keepdim = call.get<bool>("keepdim").value_or(false);
-  const auto ragged = std::ranges::count_if(dims, [&](int64_t d) { return x.structure.is_ragged(d); });
-  if (dims.empty() && (call.name() == "any" || call.name() == "all") && call.find("dim") != nullptr && !call["dim"].isNone()) {
+  const auto ragged =
+      std::ranges::count_if(dims, [&](int64_t d) { return x.structure.is_ragged(d); });
+  if (dims.empty() && (call.name() == "any" || call.name() == "all") &&
+      call.find("dim") != nullptr && !call["dim"].isNone()) {
     return on_values(call);
   }
   if (dims.empty() || (dims[0] == 0 && ragged == (x.structure.pairing ? 2 : 1))) {
@@ -78,10 +90,12 @@ Results reduce(Call& call) {
   if (dims[0] == 0) {
     const int64_t dim = contains(dims, x.dim()) ? x.structure.minor_dim : x.dim();
     const SymInt length = x.structure.along(dim)->longest();
-    x.structure.along(dim)->require_length(call.name(), length, "the batch is reduced and a ragged dim is kept");
+    x.structure.along(dim)->require_length(call.name(), length,
+                                           "the batch is reduced and a ragged dim is kept");
     return call.on(make_regular(x, dim, length));
   }
-  return ragged == 0 ? on_regular_dims(call, x, dims) : within_sequences(call, kReducer, x, dims, keepdim);
+  return ragged == 0 ? on_regular_dims(call, x, dims)
+                     : within_sequences(call, kReducer, x, dims, keepdim);
 }
 
 // Several quantiles go in a new first dim, which a jagged result has no room for.
@@ -100,33 +114,41 @@ Results quantile(Call& call) {
 
 Results linalg_norm(Call& call) {
   const Dims dims = call.dims(call.tensor().dim());
-  const std::optional<at::Scalar> order = call["ord"].isString() ? std::nullopt : call.get<at::Scalar>("ord");
-  TORCH_CHECK_NOT_IMPLEMENTED(order ? dims.size() == 1 : !call["ord"].isString() || call["ord"].toStringView() == "fro", call.name(), ": of the matrix norms, only Frobenius is supported on a jagged tensor");
-  return at::linalg_vector_norm(call.tensor(), order.value_or(2), dims.empty() ? at::OptionalIntArrayRef() : at::OptionalIntArrayRef(dims), call["keepdim"].toBool(), call.get<at::ScalarType>("dtype"));
+  const std::optional<at::Scalar> order =
+      call["ord"].isString() ? std::nullopt : call.get<at::Scalar>("ord");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      order ? dims.size() == 1 : !call["ord"].isString() || call["ord"].toStringView() == "fro",
+      call.name(), ": of the matrix norms, only Frobenius is supported on a jagged tensor");
+  return at::linalg_vector_norm(
+      call.tensor(), order.value_or(2),
+      dims.empty() ? at::OptionalIntArrayRef() : at::OptionalIntArrayRef(dims),
+      call["keepdim"].toBool(), call.get<at::ScalarType>("dtype"));
 }
 
 constexpr auto kAny = OtherBatch::Renumber;
 
-const RuleTable kRules("Reductions", {
-    {"sum", reduce<reducers::sum>, "DKD", kAny},
-    {"nansum", reduce<reducers::nansum>, "DKD", kAny},
-    {"prod", reduce<reducers::prod>, "DKD", kAny},
-    {"mean", reduce<reducers::mean>, "DKD", kAny},
-    {"nanmean", reduce<reducers::nanmean>, "DKD", kAny},
-    {"amax amin", reduce<reducers::extreme>, "DKD", kAny},
-    {"aminmax", reduce<reducers::aminmax>, "DKD", kAny},
-    {"argmax argmin", reduce<reducers::arg_extreme>, "DKD", kAny},
-    {"max min", reduce<reducers::extreme_with_index>, "DKD", kAny},
-    {"any all _is_any_true _is_all_true", reduce<reducers::truth>, "DKD", kAny},
-    {"count_nonzero", reduce<reducers::count_nonzero>, "DKD", kAny},
-    {"var std var_mean std_mean", reduce<reducers::moments>, "DKD", kAny},
-    {"norm linalg_vector_norm frobenius_norm", reduce<reducers::norm>, "DKD", kAny},
-    {"linalg_norm linalg_matrix_norm.str_ord", linalg_norm, "DKD", kAny},
-    {"logsumexp special_logsumexp", reduce<reducers::logsumexp>, "DKD", kAny},
-    {"median nanmedian kthvalue", reduce<reducers::order_statistic>, "DKD", kAny},
-    {"quantile nanquantile", quantile, "DKD"},
-    {"mode hash_tensor", reduce<reducers::loop>, "DLD"},
-});
+const RuleTable kRules(
+    "Reductions",
+    {
+        {"sum", reduce<reducers::sum>, "DKD", kAny},
+        {"nansum", reduce<reducers::nansum>, "DKD", kAny},
+        {"prod", reduce<reducers::prod>, "DKD", kAny},
+        {"mean", reduce<reducers::mean>, "DKD", kAny},
+        {"nanmean", reduce<reducers::nanmean>, "DKD", kAny},
+        {"amax amin", reduce<reducers::extreme>, "DKD", kAny},
+        {"aminmax", reduce<reducers::aminmax>, "DKD", kAny},
+        {"argmax argmin", reduce<reducers::arg_extreme>, "DKD", kAny},
+        {"max min", reduce<reducers::extreme_with_index>, "DKD", kAny},
+        {"any all _is_any_true _is_all_true", reduce<reducers::truth>, "DKD", kAny},
+        {"count_nonzero", reduce<reducers::count_nonzero>, "DKD", kAny},
+        {"var std var_mean std_mean", reduce<reducers::moments>, "DKD", kAny},
+        {"norm linalg_vector_norm frobenius_norm", reduce<reducers::norm>, "DKD", kAny},
+        {"linalg_norm linalg_matrix_norm.str_ord", linalg_norm, "DKD", kAny},
+        {"logsumexp special_logsumexp", reduce<reducers::logsumexp>, "DKD", kAny},
+        {"median nanmedian kthvalue", reduce<reducers::order_statistic>, "DKD", kAny},
+        {"quantile nanquantile", quantile, "DKD"},
+        {"mode hash_tensor", reduce<reducers::loop>, "DLD"},
+    });
 
 } // namespace
 } // namespace jagged

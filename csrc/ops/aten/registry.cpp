@@ -1,4 +1,5 @@
-// Gives each ATen op its rule, or a refusal. This file is linked last, after all the tables are made.
+// Gives each ATen op its rule, or a refusal. This file is linked last, after all the tables are
+// made.
 #include "ops/aten/registry.h"
 
 #include "ops/aten/batch_dim.h"
@@ -38,8 +39,12 @@ bool is_out_form(const c10::FunctionSchema& schema) {
 
 // Whether `form` takes the arguments of `plain`, apart from its outputs.
 bool same_inputs(const c10::FunctionSchema& form, const c10::FunctionSchema& plain) {
-  const auto inputs = std::span(form.arguments()).first(std::ranges::count(form.arguments(), false, &c10::Argument::is_out));
-  return !is_out_form(plain) && std::ranges::equal(inputs, plain.arguments(), [](const auto& a, const auto& b) { return *a.type() == *b.type(); });
+  const auto inputs =
+      std::span(form.arguments())
+          .first(std::ranges::count(form.arguments(), false, &c10::Argument::is_out));
+  return !is_out_form(plain) &&
+         std::ranges::equal(inputs, plain.arguments(),
+                            [](const auto& a, const auto& b) { return *a.type() == *b.type(); });
 }
 
 class Registry {
@@ -78,7 +83,8 @@ class Registry {
             continue;
           }
           for (const OperatorHandle& op : overloads_[word.substr(0, dot)]) {
-            if (exact ? op.schema().overload_name() == word.substr(dot + 1) : !is_out_form(op.schema())) {
+            if (exact ? op.schema().overload_name() == word.substr(dot + 1)
+                      : !is_out_form(op.schema())) {
               entries.try_emplace(op.operator_name(), table.family, rule);
             }
           }
@@ -120,9 +126,10 @@ class RuleKernel final : public c10::OperatorKernel {
     const bool alone = stack->size() == count;
     Call call(op, alone ? std::move(*stack) : torch::jit::pop(*stack, count));
     const bool batch_first = inspect(call);
-    Results results = entry_.plain                                        ? run_form(call, *entry_.plain)
-        : batch_first || entry_.rule.other_batch == OtherBatch::Own ? entry_.rule.function(call)
-                                                                          : run_batch_first(call, entry_.rule);
+    Results results = entry_.plain ? run_form(call, *entry_.plain)
+                      : batch_first || entry_.rule.other_batch == OtherBatch::Own
+                          ? entry_.rule.function(call)
+                          : run_batch_first(call, entry_.rule);
     if (alone) {
       *stack = std::move(results);
     } else {
@@ -133,13 +140,19 @@ class RuleKernel final : public c10::OperatorKernel {
  private:
   // Refuses what no rule can serve. Returns whether every batch dim is first.
   static bool inspect(const Call& call) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode), call.name(), ": torch.func transforms are not supported with jagged tensors. Apply them to the values and offsets");
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        !c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode),
+        call.name(),
+        ": torch.func transforms are not supported with jagged tensors. Apply them to the values "
+        "and offsets");
     bool batch_first = true;
     call.for_each_tensor([&](const Tensor& tensor) {
       if (is_jagged(tensor)) {
         batch_first = batch_first && structure_of(tensor).batch == Batch::First;
       } else {
-        TORCH_CHECK(!tensor.is_nested(), call.name(), ": a native jagged tensor cannot meet another kind of nested tensor. For torch.nested's own jagged tensors, call torch_jagged.enable()");
+        TORCH_CHECK(!tensor.is_nested(), call.name(),
+                    ": a native jagged tensor cannot meet another kind of nested tensor. For "
+                    "torch.nested's own jagged tensors, call torch_jagged.enable()");
         refuse_tangent(call.name(), tensor);
       }
     });
@@ -150,24 +163,30 @@ class RuleKernel final : public c10::OperatorKernel {
 };
 
 void refuse(const OperatorHandle& op, Stack*) {
-  TORCH_CHECK_NOT_IMPLEMENTED(false, op.operator_name(), " has no rule for jagged tensors. torch_jagged's docs/operators.md lists the ops that do");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false, op.operator_name(),
+      " has no rule for jagged tensors. torch_jagged's docs/operators.md lists the ops that do");
 }
 
-// torch calls the *_like ops below autograd, where a dispatch mode would get them before their rule.
-// This key is ahead of modes, and is met only while one is active.
+// torch calls the *_like ops below autograd, where a dispatch mode would get them before their
+// rule. This key is ahead of modes, and is met only while one is active.
 void ahead_of_modes(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   if (keys.has(kJaggedKey)) {
     return op.callBoxedForDispatchKey(kJaggedKey, *stack);
   }
   const at::impl::MaybeSetTLSOnEntryGuard snapshot;
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::PythonTLSSnapshot), stack);
+  op.redispatchBoxed(
+      keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, DispatchKey::PythonTLSSnapshot),
+      stack);
 }
 
 void install(torch::Library& library) {
   for (const OperatorHandle& op : registry().ops) {
     const std::string name = c10::toString(op.operator_name());
-    if (const auto found = registry().entries.find(op.operator_name()); found != registry().entries.end()) {
-      library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<RuleKernel>(found->second)));
+    if (const auto found = registry().entries.find(op.operator_name());
+        found != registry().entries.end()) {
+      library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(
+                                     std::make_unique<RuleKernel>(found->second)));
     } else {
       library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<refuse>());
     }
@@ -188,8 +207,8 @@ std::vector<Coverage> coverage() {
   return rows;
 }
 
-// Rules sit above autograd, so that the dense ops which they call are recorded. Inference mode skips
-// that key and finds them at the second.
+// Rules sit above autograd, so that the dense ops which they call are recorded. Inference mode
+// skips that key and finds them at the second.
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse3, m) {
   install(m);
 }
@@ -201,7 +220,8 @@ TORCH_LIBRARY_IMPL(aten, NestedTensorPrivateUse3, m) {
 TORCH_LIBRARY_IMPL(aten, PythonTLSSnapshot, m) {
   for (const auto& [name, entry] : registry().entries) {
     if (name.name.ends_with("_like")) {
-      m.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<ahead_of_modes>());
+      m.impl(c10::toString(name).c_str(),
+             torch::CppFunction::makeFromBoxedFunction<ahead_of_modes>());
     }
   }
 }

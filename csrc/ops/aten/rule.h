@@ -1,4 +1,5 @@
-// A rule is what an ATen op does on jagged tensors. Each file of this folder lists its own in a table.
+// A rule is what an ATen op does on jagged tensors. Each file of this folder lists its own in a
+// table.
 #pragma once
 
 #include "core/primitives.h"
@@ -30,7 +31,8 @@ struct Results : torch::jit::Stack {
 // One call of an op. A rule changes its arguments and runs it again, or computes something else.
 class Call {
  public:
-  Call(const c10::OperatorHandle& op, torch::jit::Stack arguments) : op_(op), arguments_(std::move(arguments)) {}
+  Call(const c10::OperatorHandle& op, torch::jit::Stack arguments)
+      : op_(op), arguments_(std::move(arguments)) {}
 
   const c10::OperatorHandle& op() const { return op_; }
   const c10::FunctionSchema& schema() const { return op_.schema(); }
@@ -76,7 +78,7 @@ using RuleFunction = Results (*)(Call&);
 enum class OtherBatch : uint8_t {
   Refuse,
   Renumber, // they are turned batch-first around it
-  Own, // it deals with them itself
+  Own,      // it deals with them itself
 };
 
 struct Rule {

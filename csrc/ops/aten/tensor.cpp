@@ -11,22 +11,29 @@ namespace {
 Jagged blank(const Tensor& x) {
   const Structure packed = structure_of(x).packed();
   const Tensor& values = impl_of(x).values();
-  return {structure_of(x).raggedness->has_holes() ? values.narrow_symint(packed.dim - 1, 0, packed.raggedness->rows()) : values, packed};
+  return {structure_of(x).raggedness->has_holes()
+              ? values.narrow_symint(packed.dim - 1, 0, packed.raggedness->rows())
+              : values,
+          packed};
 }
 
-// A result like x, from the op on its values. The layout stays jagged and the lengths follow the device.
+// A result like x, from the op on its values. The layout stays jagged and the lengths follow the
+// device.
 Results like(Call& call) {
   const Tensor self = call.tensor();
   Jagged x = call.name().ends_with("_like") ? blank(self) : unwrap(self);
   if (IValue* layout = call.find("layout")) {
     const auto wanted = layout->toOptional<at::Layout>().value_or(at::kJagged);
-    TORCH_CHECK_NOT_IMPLEMENTED(wanted == at::kJagged || wanted == at::kStrided, call.name(), ": a jagged tensor cannot take layout ", wanted);
+    TORCH_CHECK_NOT_IMPLEMENTED(wanted == at::kJagged || wanted == at::kStrided, call.name(),
+                                ": a jagged tensor cannot take layout ", wanted);
     *layout = IValue();
   }
   call[0] = std::move(x.values);
   return call.finish().map([&](const Tensor& values) {
     const bool moved = values.device() != x.raggedness().device();
-    return wrap({values, moved ? x.structure.map([&](const RaggednessPtr& r) { return r->to(values.device()); }) : x.structure});
+    return wrap({values, moved ? x.structure.map(
+                                     [&](const RaggednessPtr& r) { return r->to(values.device()); })
+                               : x.structure});
   });
 }
 
@@ -35,7 +42,9 @@ Results contiguous(Call& call) {
   if (self.is_contiguous_or_false(call[1].toMemoryFormat())) {
     return self;
   }
-  TORCH_CHECK_NOT_IMPLEMENTED(call[1].toMemoryFormat() == at::MemoryFormat::Contiguous, "contiguous: a jagged tensor cannot take memory format ", call[1].toMemoryFormat());
+  TORCH_CHECK_NOT_IMPLEMENTED(call[1].toMemoryFormat() == at::MemoryFormat::Contiguous,
+                              "contiguous: a jagged tensor cannot take memory format ",
+                              call[1].toMemoryFormat());
   Jagged x = unwrap(self);
   x.values = x.values.contiguous();
   return wrap(x);
@@ -43,7 +52,9 @@ Results contiguous(Call& call) {
 
 Results to_other(Call& call) {
   const Tensor other = call.tensor(1);
-  return call.tensor().to(other.device(), other.scalar_type(), call.get<bool>("non_blocking").value_or(false), call.get<bool>("copy").value_or(false));
+  return call.tensor().to(other.device(), other.scalar_type(),
+                          call.get<bool>("non_blocking").value_or(false),
+                          call.get<bool>("copy").value_or(false));
 }
 
 Results detach(Call& call) {
@@ -64,7 +75,8 @@ Results new_tensor(Call& call) {
   return wrap({call.finish().tensor(), shape.structure});
 }
 
-// Autograd asks for this, with a tensor's own sizes and strides, to replay a view of it on a gradient.
+// Autograd asks for this, with a tensor's own sizes and strides, to replay a view of it on a
+// gradient.
 Results new_empty_strided(Call& call) {
   const std::vector<SymInt> sizes = call["size"].toSymIntVector();
   std::vector<SymInt> strides = call["stride"].toSymIntVector();
@@ -125,33 +137,43 @@ Results size_token(Call& call) {
 }
 
 Results view_from_jagged(Call& call) {
-  return from_values(call.tensor(), call.tensor("offsets"), call.get<Tensor>("lengths"), call["ragged_idx"].toInt(), std::nullopt, std::nullopt);
+  return from_values(call.tensor(), call.tensor("offsets"), call.get<Tensor>("lengths"),
+                     call["ragged_idx"].toInt(), std::nullopt, std::nullopt);
 }
 
 Results from_padded(Call& call) {
   const int64_t dim = call["ragged_idx"].toInt();
   const Tensor offsets = call.tensor("offsets");
-  const Tensor rows = prim::from_padded(move_dim(call.tensor(), dim, 1), offsets, call.get<SymInt>("sum_S"));
-  return from_values(move_dim(rows, 0, dim - 1), offsets, std::nullopt, dim, std::nullopt, std::nullopt);
+  const Tensor rows =
+      prim::from_padded(move_dim(call.tensor(), dim, 1), offsets, call.get<SymInt>("sum_S"));
+  return from_values(move_dim(rows, 0, dim - 1), offsets, std::nullopt, dim, std::nullopt,
+                     std::nullopt);
 }
 
 Results to_padded(Call& call) {
   Tensor x = call.tensor();
   const IValue& given = call["output_size"];
   const std::vector<SymInt> sizes = given.isNone() ? std::vector<SymInt>() : given.toSymIntVector();
-  TORCH_CHECK(sizes.empty() || std::ssize(sizes) == x.dim(), "to_padded_tensor: output_size must have the tensor's ", x.dim(), " dims, but got ", SymIntArrayRef(sizes));
+  TORCH_CHECK(sizes.empty() || std::ssize(sizes) == x.dim(),
+              "to_padded_tensor: output_size must have the tensor's ", x.dim(), " dims, but got ",
+              SymIntArrayRef(sizes));
   const at::Scalar fill = call["padding"].toDouble();
   while (is_jagged(x)) {
     const int64_t dim = structure_of(x).pairing ? structure_of(x).minor_dim : structure_of(x).dim;
     const Along along(x, dim);
-    x = along.wrap_fixed(prim::to_padded(along.rows(), along.offsets(), sizes.empty() ? along.lengths()->longest() : sizes[dim], fill));
+    x = along.wrap_fixed(prim::to_padded(along.rows(), along.offsets(),
+                                         sizes.empty() ? along.lengths()->longest() : sizes[dim],
+                                         fill));
   }
   SymShape extra;
   for (int64_t d = std::ssize(sizes) - 1; d >= 0; --d) {
-    TORCH_CHECK(expect(sizes[d].sym_ge(x.sym_size(d))), "to_padded_tensor: output_size must hold the whole tensor, but it is ", sizes[d], " in dim ", d, ", which has size ", x.sym_size(d));
+    TORCH_CHECK(expect(sizes[d].sym_ge(x.sym_size(d))),
+                "to_padded_tensor: output_size must hold the whole tensor, but it is ", sizes[d],
+                " in dim ", d, ", which has size ", x.sym_size(d));
     extra.append({0, sizes[d] - x.sym_size(d)});
   }
-  const bool fits = std::ranges::all_of(extra, [](const SymInt& size) { return known_equal(size, 0); });
+  const bool fits =
+      std::ranges::all_of(extra, [](const SymInt& size) { return known_equal(size, 0); });
   return fits ? x.contiguous() : at::constant_pad_nd_symint(x, extra, fill);
 }
 
@@ -161,34 +183,43 @@ Results scalar(Call& call) {
 
 constexpr auto kOwn = OtherBatch::Own;
 
-const RuleTable kRules("Copies and factories", {
-    {"_to_copy _pin_memory clone empty_like full_like ones_like rand_like randint_like randn_like zeros_like", like, "D", kOwn},
-    {"contiguous", contiguous, "D", kOwn},
-    {"to.other type_as", to_other, "C", kOwn},
-    {"to pin_memory chalf resolve_conj resolve_neg _autocast_to_full_precision _autocast_to_reduced_precision", decompose, "C", kOwn},
-    {"new_empty new_full new_ones new_zeros", new_tensor, "D", kOwn},
-    {"new_empty_strided", new_empty_strided, "D", kOwn},
-    {"to_padded_tensor nested_to_padded_tensor", to_padded, "K"},
-    {"_nested_from_padded_tensor", from_padded, "K"},
-    {"_nested_view_from_jagged", view_from_jagged, "V"},
-    {"detach", detach, "V", kOwn},
-    {"values _nested_get_values", values, "V", kOwn},
-});
+const RuleTable kRules("Copies and factories",
+                       {
+                           {"_to_copy _pin_memory clone empty_like full_like ones_like rand_like "
+                            "randint_like randn_like zeros_like",
+                            like, "D", kOwn},
+                           {"contiguous", contiguous, "D", kOwn},
+                           {"to.other type_as", to_other, "C", kOwn},
+                           {"to pin_memory chalf resolve_conj resolve_neg "
+                            "_autocast_to_full_precision _autocast_to_reduced_precision",
+                            decompose, "C", kOwn},
+                           {"new_empty new_full new_ones new_zeros", new_tensor, "D", kOwn},
+                           {"new_empty_strided", new_empty_strided, "D", kOwn},
+                           {"to_padded_tensor nested_to_padded_tensor", to_padded, "K"},
+                           {"_nested_from_padded_tensor", from_padded, "K"},
+                           {"_nested_view_from_jagged", view_from_jagged, "V"},
+                           {"detach", detach, "V", kOwn},
+                           {"values _nested_get_values", values, "V", kOwn},
+                       });
 
-const RuleTable kFacts("Facts", {
-    {"dim numel size stride storage_offset sym_numel sym_size sym_stride sym_storage_offset is_contiguous sym_is_contiguous get_device "
-     "is_complex is_conj is_floating_point is_inference is_leaf is_neg is_signed is_distributed _is_zerotensor result_type "
-     "data set_data _has_compatible_shallow_copy_type output_nr _version requires_grad_ retain_grad retains_grad _backward",
-     decompose, "C", kOwn},
-    {"is_pinned record_stream _assert_tensor_metadata", ask_values, "D", kOwn},
-    {"item _local_scalar_dense is_nonzero", scalar, "D", kOwn},
-    {"_nested_get_offsets", offsets, "D", kOwn},
-    {"_nested_get_lengths", lengths, "D", kOwn},
-    {"_nested_get_ragged_idx", ragged_dim, "D", kOwn},
-    {"_nested_get_max_seqlen _nested_get_min_seqlen", extreme_length, "D", kOwn},
-    {"_nested_get_jagged_dummy", detach, "V", kOwn},
-    {"_nested_tensor_size", size_token, "D", kOwn},
-});
+const RuleTable kFacts(
+    "Facts", {
+                 {"dim numel size stride storage_offset sym_numel sym_size sym_stride "
+                  "sym_storage_offset is_contiguous sym_is_contiguous get_device "
+                  "is_complex is_conj is_floating_point is_inference is_leaf is_neg is_signed "
+                  "is_distributed _is_zerotensor result_type "
+                  "data set_data _has_compatible_shallow_copy_type output_nr _version "
+                  "requires_grad_ retain_grad retains_grad _backward",
+                  decompose, "C", kOwn},
+                 {"is_pinned record_stream _assert_tensor_metadata", ask_values, "D", kOwn},
+                 {"item _local_scalar_dense is_nonzero", scalar, "D", kOwn},
+                 {"_nested_get_offsets", offsets, "D", kOwn},
+                 {"_nested_get_lengths", lengths, "D", kOwn},
+                 {"_nested_get_ragged_idx", ragged_dim, "D", kOwn},
+                 {"_nested_get_max_seqlen _nested_get_min_seqlen", extreme_length, "D", kOwn},
+                 {"_nested_get_jagged_dummy", detach, "V", kOwn},
+                 {"_nested_tensor_size", size_token, "D", kOwn},
+             });
 
 } // namespace
 } // namespace jagged

@@ -17,7 +17,10 @@ struct Window {
 class Tape {
  public:
   Tape(std::string_view op, const Jagged& x, const Window& window) : x_(x), window_(window) {
-    TORCH_CHECK(window.size > 0 && window.stride > 0 && window.dilation > 0 && window.before >= 0, op, ": kernel size, stride and dilation must be positive and padding not negative, but got ", window.size, ", ", window.stride, ", ", window.dilation, " and ", window.before);
+    TORCH_CHECK(
+        window.size > 0 && window.stride > 0 && window.dilation > 0 && window.before >= 0, op,
+        ": kernel size, stride and dilation must be positive and padding not negative, but got ",
+        window.size, ", ", window.stride, ", ", window.dilation, " and ", window.before);
     const int64_t padding = window.before + window.after;
     const int64_t slack = window.ceil_mode ? window.stride - 1 : 0;
     x.raggedness().require_at_least(op, std::max<int64_t>(window.span() - padding - slack, 1));
@@ -30,12 +33,14 @@ class Tape {
     const bool same = window.stride == 1 && padding + 1 == window.span();
     outputs_ = same ? x.structure.raggedness : Raggedness::from_lengths(counts);
     slots_ = starts_of(offsets_of(strides_in(lengths + (padding + slack + window.stride - 1))));
-    length_ = x.raggedness().rows() + x.batch() * (padding + slack + window.stride - 1) + window.span();
+    length_ =
+        x.raggedness().rows() + x.batch() * (padding + slack + window.stride - 1) + window.span();
   }
 
   // Rows of the input's sequences, as a dense batch of one.
   Tensor lay(const Tensor& rows, const at::Scalar& fill) const {
-    return as_batch(prim::put_ranges(rows, slots_ * window_.stride + window_.before, x_.offsets(), length_, fill));
+    return as_batch(prim::put_ranges(rows, slots_ * window_.stride + window_.before, x_.offsets(),
+                                     length_, fill));
   }
 
   // Ones where the sequences are, and where their padding is too if that counts.
@@ -44,11 +49,14 @@ class Tape {
     const Tensor offsets = x_.offsets() + iota(x_.batch() + 1, slots_.device()) * extra;
     SymShape shape(x_.values.dim(), SymInt(1));
     shape[0] = x_.raggedness().rows() + x_.batch() * extra;
-    return as_batch(prim::put_ranges(x_.values.new_ones_symint(shape), slots_ * window_.stride + (with_padding ? 0 : window_.before), offsets, length_, 0));
+    return as_batch(prim::put_ranges(x_.values.new_ones_symint(shape),
+                                     slots_ * window_.stride + (with_padding ? 0 : window_.before),
+                                     offsets, length_, 0));
   }
 
   Tensor pick(const Tensor& dense) const {
-    const Tensor rows = prim::take_ranges(move_dim(dense.squeeze(0), x_.dim() - 1, 0), slots_, outputs_->offsets(), outputs_->rows());
+    const Tensor rows = prim::take_ranges(move_dim(dense.squeeze(0), x_.dim() - 1, 0), slots_,
+                                          outputs_->offsets(), outputs_->rows());
     return wrap(Jagged::from_rows(rows, x_.structure.with(outputs_)));
   }
 
@@ -64,7 +72,12 @@ class Tape {
 
 Jagged signal(Call& call, int64_t rank) {
   const Tensor x = call.tensor();
-  TORCH_CHECK(is_jagged(x) && x.dim() == rank && structure_of(x).dim >= 2 && !structure_of(x).pairing, call.name(), ": the input must have ", rank, " dims and be ragged in one that follows the channels, as in (batch, channels, j), but got shape ", x.sym_sizes());
+  TORCH_CHECK(
+      is_jagged(x) && x.dim() == rank && structure_of(x).dim >= 2 && !structure_of(x).pairing,
+      call.name(), ": the input must have ", rank,
+      " dims and be ragged in one that follows the channels, as in (batch, channels, j), but got "
+      "shape ",
+      x.sym_sizes());
   return unwrap(x);
 }
 
@@ -76,7 +89,8 @@ Dims option(Call& call, const char* name, int64_t count, int64_t otherwise) {
       given.push_back(number.guard_int(__FILE__, __LINE__));
     }
   }
-  TORCH_CHECK(given.size() <= 1 || std::ssize(given) == count, call.name(), ": ", name, " must have 1 or ", count, " numbers, but got ", at::IntArrayRef(given));
+  TORCH_CHECK(given.size() <= 1 || std::ssize(given) == count, call.name(), ": ", name,
+              " must have 1 or ", count, " numbers, but got ", at::IntArrayRef(given));
   return given.size() > 1 ? given : Dims(count, given.empty() ? otherwise : given[0]);
 }
 
@@ -93,7 +107,9 @@ Results convolution(Call& call) {
   Dims padding = option(call, "padding", count, 0);
   Window window{weight.size(x.dim()), stride[axis], dilation[axis], padding[axis], padding[axis]};
   if (call["padding"].isString() && call["padding"].toStringView() != "valid") {
-    TORCH_CHECK(call["padding"].toStringView() == "same" && window.stride == 1, call.name(), ": padding must be 'valid', or 'same' with a stride of 1, but got '", call["padding"].toStringView(), "' with stride ", window.stride);
+    TORCH_CHECK(call["padding"].toStringView() == "same" && window.stride == 1, call.name(),
+                ": padding must be 'valid', or 'same' with a stride of 1, but got '",
+                call["padding"].toStringView(), "' with stride ", window.stride);
     // The dense op pads the front of the tape. Each gap serves the sequences on both its sides.
     window.after = window.span() - 1;
   } else if (!call["padding"].isString()) {
@@ -108,13 +124,17 @@ Results pool(Call& call) {
   const Jagged x = signal(call, 3);
   const int64_t size = option(call, "kernel_size", 1, 0)[0];
   const int64_t padding = option(call, "padding", 1, 0)[0];
-  const Window window{size, option(call, "stride", 1, size)[0], option(call, "dilation", 1, 1)[0], padding, padding, call["ceil_mode"].toBool()};
-  TORCH_CHECK(2 * padding <= size, call.name(), ": padding must be at most half the kernel size, but got ", padding, " and ", size);
+  const Window window{
+      size,    option(call, "stride", 1, size)[0], option(call, "dilation", 1, 1)[0], padding,
+      padding, call["ceil_mode"].toBool()};
+  TORCH_CHECK(2 * padding <= size, call.name(),
+              ": padding must be at most half the kernel size, but got ", padding, " and ", size);
   const Tape tape(call.name(), x, window);
   call["padding"] = std::vector<int64_t>{0};
   call["ceil_mode"] = false;
   if (call.name() == "max_pool1d") {
-    return tape.pick(call.on(tape.lay(x.rows(), -std::numeric_limits<double>::infinity())).tensor());
+    return tape.pick(
+        call.on(tape.lay(x.rows(), -std::numeric_limits<double>::infinity())).tensor());
   }
   const Tensor means = tape.pick(call.on(tape.lay(x.rows(), 0)).tensor());
   const bool with_padding = call["count_include_pad"].toBool();
@@ -130,21 +150,32 @@ Results adaptive_pool(Call& call) {
   x.raggedness().require_at_least(call.name(), 1);
   const Tensor edges = x.raggedness().lengths().unsqueeze(1) * iota(count + 1, x.values.device());
   const Tensor firsts = edges.slice(1, 0, -1).div(count, "floor");
-  const RaggednessPtr ranges = count == 1 ? x.structure.raggedness : Raggedness::from_lengths(((edges.slice(1, 1) + (count - 1)).div(count, "floor") - firsts).flatten());
-  const Tensor rows = count == 1 ? x.rows() : prim::take_ranges(x.rows(), (firsts + x.raggedness().starts().unsqueeze(1)).flatten(), ranges->offsets(), ranges->rows());
-  const auto shaped = [&](const Tensor& result) { return result.unflatten_symint(0, {x.batch(), count}).transpose(1, 2); };
+  const RaggednessPtr ranges =
+      count == 1 ? x.structure.raggedness
+                 : Raggedness::from_lengths(
+                       ((edges.slice(1, 1) + (count - 1)).div(count, "floor") - firsts).flatten());
+  const Tensor rows =
+      count == 1
+          ? x.rows()
+          : prim::take_ranges(x.rows(), (firsts + x.raggedness().starts().unsqueeze(1)).flatten(),
+                              ranges->offsets(), ranges->rows());
+  const auto shaped = [&](const Tensor& result) {
+    return result.unflatten_symint(0, {x.batch(), count}).transpose(1, 2);
+  };
   if (call.name() == "adaptive_avg_pool1d") {
     return shaped(prim::mean(rows, ranges->offsets(), std::nullopt));
   }
   const Tensor positions = prim::argmax(rows, ranges->offsets(), std::nullopt);
-  return {shaped(gather_segments(rows, *ranges, positions)), shaped(positions) + firsts.unsqueeze(1)};
+  return {shaped(gather_segments(rows, *ranges, positions)),
+          shaped(positions) + firsts.unsqueeze(1)};
 }
 
-const RuleTable kRules("Convolution and pooling", {
-    {"conv1d conv2d convolution", convolution, "D"},
-    {"max_pool1d avg_pool1d", pool, "D"},
-    {"adaptive_avg_pool1d adaptive_max_pool1d", adaptive_pool, "K"},
-});
+const RuleTable kRules("Convolution and pooling",
+                       {
+                           {"conv1d conv2d convolution", convolution, "D"},
+                           {"max_pool1d avg_pool1d", pool, "D"},
+                           {"adaptive_avg_pool1d adaptive_max_pool1d", adaptive_pool, "K"},
+                       });
 
 } // namespace
 } // namespace jagged

@@ -16,35 +16,52 @@ constexpr const char* kOp = "jagged::attention";
 // A call that has been checked.
 class Problem {
  public:
-  explicit Problem(const AttentionCall& call) : call_(call), queries_(kOp, call.query_offsets, call.query), keys_(kOp, call.key_offsets, call.key) {
+  explicit Problem(const AttentionCall& call)
+      : call_(call),
+        queries_(kOp, call.query_offsets, call.query),
+        keys_(kOp, call.key_offsets, call.key) {
     const Tensor& query = call.query;
     for (const Tensor* rows : {&query, &call.key, &call.value}) {
       check_dense(kOp, "query, key and value", *rows);
-      TORCH_CHECK(rows->dim() == 3, kOp, ": query, key and value must have shape (rows, heads, features), but got ", rows->sym_sizes());
+      TORCH_CHECK(rows->dim() == 3, kOp,
+                  ": query, key and value must have shape (rows, heads, features), but got ",
+                  rows->sym_sizes());
     }
     check_floating(kOp, query);
     const SymInt key_heads = call.key.sym_size(1);
-    check_matches(kOp, "key", call.key, {call.key.sym_size(0), key_heads, query.sym_size(2)}, query);
-    check_matches(kOp, "value", call.value, {call.key.sym_size(0), key_heads, call.value.sym_size(2)}, query);
-    TORCH_CHECK(key_heads > 0 && query.sym_size(1) % key_heads == 0, kOp, ": the key heads must divide the query heads, but got ", key_heads, " and ", query.sym_size(1));
+    check_matches(kOp, "key", call.key, {call.key.sym_size(0), key_heads, query.sym_size(2)},
+                  query);
+    check_matches(kOp, "value", call.value,
+                  {call.key.sym_size(0), key_heads, call.value.sym_size(2)}, query);
+    TORCH_CHECK(key_heads > 0 && query.sym_size(1) % key_heads == 0, kOp,
+                ": the key heads must divide the query heads, but got ", key_heads, " and ",
+                query.sym_size(1));
     queries_.require_same_batch(keys_);
-    TORCH_CHECK(call.dropout_p >= 0 && call.dropout_p <= 1, kOp, ": dropout_p must be from 0 to 1, but got ", call.dropout_p);
-    TORCH_CHECK(call.left.value_or(0) >= 0 && call.right.value_or(0) >= 0, kOp, ": a window must not be negative, but got ", std::min(call.left.value_or(0), call.right.value_or(0)));
+    TORCH_CHECK(call.dropout_p >= 0 && call.dropout_p <= 1, kOp,
+                ": dropout_p must be from 0 to 1, but got ", call.dropout_p);
+    TORCH_CHECK(call.left.value_or(0) >= 0 && call.right.value_or(0) >= 0, kOp,
+                ": a window must not be negative, but got ",
+                std::min(call.left.value_or(0), call.right.value_or(0)));
     TORCH_CHECK(!call.key_bias || !call.pair_bias, kOp, ": expected one mask at most, but got two");
     if (const OptionalTensor& bias = call.key_bias ? call.key_bias : call.pair_bias) {
       check_dense(kOp, "the mask", *bias, 2);
       const SymInt heads = known_equal(bias->sym_size(0), 1) ? 1 : query.sym_size(1);
-      check_matches(kOp, "the mask, heads first,", *bias, {heads, call.key_bias ? call.key.sym_size(0) : bias->sym_size(1)}, new_wide({}));
+      check_matches(kOp, "the mask, heads first,", *bias,
+                    {heads, call.key_bias ? call.key.sym_size(0) : bias->sym_size(1)},
+                    new_wide({}));
     }
     if (call.pair_bias) {
       pair_offsets_ = queries_.pair_offsets(keys_, call.pair_bias->sym_size(1));
     }
   }
 
-  SymShape output_shape() const { return {call_.query.sym_size(0), call_.query.sym_size(1), call_.value.sym_size(2)}; }
+  SymShape output_shape() const {
+    return {call_.query.sym_size(0), call_.query.sym_size(1), call_.value.sym_size(2)};
+  }
   SymShape logsumexp_shape() const { return {call_.query.sym_size(0), call_.query.sym_size(1)}; }
   Tensor new_wide(SymIntArrayRef shape) const {
-    return at::empty_symint(shape, call_.query.options().dtype(at::toOpMathType(call_.query.scalar_type())));
+    return at::empty_symint(
+        shape, call_.query.options().dtype(at::toOpMathType(call_.query.scalar_type())));
   }
 
   kernels::Heads heads(const Tensor& rows) {
@@ -52,37 +69,39 @@ class Problem {
     return {held.const_data_ptr(), held.stride(0), held.stride(1)};
   }
 
-  void* contiguous(const Tensor& tensor) { return const_cast<void*>(held_.emplace_back(tensor.contiguous()).const_data_ptr()); }
+  void* contiguous(const Tensor& tensor) {
+    return const_cast<void*>(held_.emplace_back(tensor.contiguous()).const_data_ptr());
+  }
 
   kernels::Attention for_kernel(const Tensor& output, const Tensor& logsumexp) {
     const Tensor& query = call_.query;
-    TORCH_CHECK_NOT_IMPLEMENTED(has_floating_kernel(query), kOp, ": there is no fused kernel for ", query.scalar_type(), " on ", query.device());
+    TORCH_CHECK_NOT_IMPLEMENTED(has_floating_kernel(query), kOp, ": there is no fused kernel for ",
+                                query.scalar_type(), " on ", query.device());
     TORCH_CHECK(call_.dropout_p == 0 || call_.seed, kOp, ": dropout needs a seed, but got none");
     constexpr int64_t kUnbounded = kernels::Attention::kUnbounded;
     const OptionalTensor& bias = call_.key_bias ? call_.key_bias : call_.pair_bias;
-    return {
-        .dtype = kernel_dtype(query),
-        .batch = queries_.count(),
-        .query_offsets = queries_.offsets(),
-        .key_offsets = keys_.offsets(),
-        .heads = query.size(1),
-        .key_heads = call_.key.size(1),
-        .head_size = query.size(2),
-        .value_size = call_.value.size(2),
-        .query = heads(query),
-        .key = heads(call_.key),
-        .value = heads(call_.value),
-        .scale = call_.scale,
-        .left = std::min(call_.left.value_or(kUnbounded), kUnbounded),
-        .right = std::min(call_.right.value_or(kUnbounded), kUnbounded),
-        .align_end = call_.align_end,
-        .bias = bias ? contiguous(*bias) : nullptr,
-        .bias_head_stride = bias && bias->size(0) > 1 ? bias->size(1) : 0,
-        .pair_offsets = call_.pair_bias ? pair_offsets_.data() : nullptr,
-        .dropout = call_.dropout_p,
-        .seed = call_.seed ? static_cast<uint64_t>(call_.seed->item<int64_t>()) : 0,
-        .output = contiguous(output),
-        .logsumexp = contiguous(logsumexp)};
+    return {.dtype = kernel_dtype(query),
+            .batch = queries_.count(),
+            .query_offsets = queries_.offsets(),
+            .key_offsets = keys_.offsets(),
+            .heads = query.size(1),
+            .key_heads = call_.key.size(1),
+            .head_size = query.size(2),
+            .value_size = call_.value.size(2),
+            .query = heads(query),
+            .key = heads(call_.key),
+            .value = heads(call_.value),
+            .scale = call_.scale,
+            .left = std::min(call_.left.value_or(kUnbounded), kUnbounded),
+            .right = std::min(call_.right.value_or(kUnbounded), kUnbounded),
+            .align_end = call_.align_end,
+            .bias = bias ? contiguous(*bias) : nullptr,
+            .bias_head_stride = bias && bias->size(0) > 1 ? bias->size(1) : 0,
+            .pair_offsets = call_.pair_bias ? pair_offsets_.data() : nullptr,
+            .dropout = call_.dropout_p,
+            .seed = call_.seed ? static_cast<uint64_t>(call_.seed->item<int64_t>()) : 0,
+            .output = contiguous(output),
+            .logsumexp = contiguous(logsumexp)};
   }
 
  private:
@@ -116,38 +135,61 @@ prim::Three backward(In grad, In output, In logsumexp, Fields... fields) {
   const Tensor key = new_like(call.key);
   const Tensor value = new_like(call.value);
   if (!is_opaque(query)) {
-    kernels::cpu::vector_kernels().attention_backward(problem.for_kernel(output, logsumexp), {problem.heads(grad), query.data_ptr(), key.data_ptr(), value.data_ptr()});
+    kernels::cpu::vector_kernels().attention_backward(
+        problem.for_kernel(output, logsumexp),
+        {problem.heads(grad), query.data_ptr(), key.data_ptr(), value.data_ptr()});
   }
   return {query, key, value};
 }
 
 template <class Op, class... Leading>
 auto call_fused(const Op& op, const AttentionCall& c, const Leading&... leading) {
-  return op(leading..., c.query, c.key, c.value, c.query_offsets, c.key_offsets, c.key_bias, c.pair_bias, c.seed, c.scale, c.dropout_p, c.left, c.right, c.align_end);
+  return op(leading..., c.query, c.key, c.value, c.query_offsets, c.key_offsets, c.key_bias,
+            c.pair_bias, c.seed, c.scale, c.dropout_p, c.left, c.right, c.align_end);
 }
 
 Gradients derivative(const Recorded& r) {
   const auto& a = r.arguments;
-  AttentionCall call{r[0], r[1], r[2], r[3], r[4], r.optional(5), r.optional(6), r.optional(7), a[8].toDouble(), a[9].toDouble(), a[10].toOptional<int64_t>(), a[11].toOptional<int64_t>(), a[12].toBool()};
-  TORCH_CHECK_NOT_IMPLEMENTED(!r.wanted[5] && !r.wanted[6], kOp, ": the fused op has no gradient for its mask");
+  AttentionCall call{r[0],
+                     r[1],
+                     r[2],
+                     r[3],
+                     r[4],
+                     r.optional(5),
+                     r.optional(6),
+                     r.optional(7),
+                     a[8].toDouble(),
+                     a[9].toDouble(),
+                     a[10].toOptional<int64_t>(),
+                     a[11].toOptional<int64_t>(),
+                     a[12].toBool()};
+  TORCH_CHECK_NOT_IMPLEMENTED(!r.wanted[5] && !r.wanted[6], kOp,
+                              ": the fused op has no gradient for its mask");
   if (!at::GradMode::is_enabled()) {
-    const auto [query, key, value] = call_fused(prim::attention_backward, call, r.grad, r.results[0], r.results[1]);
+    const auto [query, key, value] =
+        call_fused(prim::attention_backward, call, r.grad, r.results[0], r.results[1]);
     return {query, key, value};
   }
-  TORCH_CHECK_NOT_IMPLEMENTED(call.dropout_p == 0, kOp, ": double backward needs dropout_p = 0, but got ", call.dropout_p);
+  TORCH_CHECK_NOT_IMPLEMENTED(call.dropout_p == 0, kOp,
+                              ": double backward needs dropout_p = 0, but got ", call.dropout_p);
   // Aliases tell the three apart when they are one tensor.
   Gradients inputs;
   for (Tensor* rows : {&call.query, &call.key, &call.value}) {
-    *rows = inputs.emplace_back(rows->requires_grad() ? rows->alias() : rows->detach().requires_grad_());
+    *rows = inputs.emplace_back(rows->requires_grad() ? rows->alias()
+                                                      : rows->detach().requires_grad_());
   }
   return torch::autograd::grad({attend_unfused(call)}, inputs, {r.grad}, true, true);
 }
 
-Tensor attention(In query, In key, In value, In query_offsets, In key_offsets, const OptionalTensor& mask, bool causal, std::optional<double> scale, double dropout_p, Bound left, Bound right, bool align_end) {
+Tensor attention(In query, In key, In value, In query_offsets, In key_offsets,
+                 const OptionalTensor& mask, bool causal, std::optional<double> scale,
+                 double dropout_p, Bound left, Bound right, bool align_end) {
   check_dense(kOp, "query", query);
   AttentionCall call{query, key, value, query_offsets, key_offsets};
   if (mask) {
-    TORCH_CHECK(mask->dim() == 1 || mask->dim() == 2, kOp, ": the mask must have shape (key rows) or (key rows, heads), but got ", mask->sym_sizes());
+    TORCH_CHECK(mask->dim() == 1 || mask->dim() == 2, kOp,
+                ": the mask must have shape (key rows) or (key rows, heads), but got ",
+                mask->sym_sizes());
     call.key_bias = mask->dim() == 1 ? mask->unsqueeze(0) : mask->t();
   }
   call.scale = scale.value_or(default_scale(query));
@@ -166,8 +208,12 @@ Tensor attend(AttentionCall call) {
     if (*mask) {
       const Tensor given = **mask;
       const at::ScalarType wide = at::toOpMathType(call.query.scalar_type());
-      TORCH_CHECK(given.scalar_type() == at::kBool || given.is_floating_point(), kOp, ": the mask must be bool or floating point, but got ", given.scalar_type());
-      *mask = given.is_floating_point() ? cast(given, wide) : at::zeros_like(given, wide).masked_fill(~given, -std::numeric_limits<double>::infinity());
+      TORCH_CHECK(given.scalar_type() == at::kBool || given.is_floating_point(), kOp,
+                  ": the mask must be bool or floating point, but got ", given.scalar_type());
+      *mask = given.is_floating_point()
+                  ? cast(given, wide)
+                  : at::zeros_like(given, wide)
+                        .masked_fill(~given, -std::numeric_limits<double>::infinity());
       fused = fused && !(given.requires_grad() && at::GradMode::is_enabled());
     }
   }
@@ -176,21 +222,30 @@ Tensor attend(AttentionCall call) {
     return attend_unfused(call);
   }
   if (call.dropout_p > 0) {
-    call.seed = at::randint(std::numeric_limits<int64_t>::max() / 2, {1}, call.query.options().dtype(at::kLong));
+    call.seed = at::randint(std::numeric_limits<int64_t>::max() / 2, {1},
+                            call.query.options().dtype(at::kLong));
   }
   return std::get<0>(call_fused(prim::fused_attention, call));
 }
 
 TORCH_LIBRARY_FRAGMENT(jagged, m) {
   const std::string fields =
-      "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, Tensor? key_bias, Tensor? pair_bias, "
+      "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, Tensor? "
+      "key_bias, Tensor? pair_bias, "
       "Tensor? seed, float scale, float dropout_p, int? left, int? right, bool align_end";
-  define(m, prim::fused_attention, c10::str("(", fields, ") -> (Tensor, Tensor)").c_str(), forward, {derivative, Keep::Both});
-  define(m, prim::attention_backward, c10::str("(Tensor grad, Tensor output, Tensor logsumexp, ", fields, ") -> (Tensor, Tensor, Tensor)").c_str(), backward);
+  define(m, prim::fused_attention, c10::str("(", fields, ") -> (Tensor, Tensor)").c_str(), forward,
+         {derivative, Keep::Both});
+  define(m, prim::attention_backward,
+         c10::str("(Tensor grad, Tensor output, Tensor logsumexp, ", fields,
+                  ") -> (Tensor, Tensor, Tensor)")
+             .c_str(),
+         backward);
   compose(m, prim::attention,
-      "(Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, Tensor? mask=None, *, bool causal=False, "
-      "float? scale=None, float dropout_p=0.0, int? window_left=None, int? window_right=None, bool align_end=False) -> Tensor",
-      attention);
+          "(Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, "
+          "Tensor? mask=None, *, bool causal=False, "
+          "float? scale=None, float dropout_p=0.0, int? window_left=None, int? window_right=None, "
+          "bool align_end=False) -> Tensor",
+          attention);
   autocast_lower(m, prim::attention);
 }
 

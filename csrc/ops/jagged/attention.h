@@ -18,14 +18,15 @@ struct AttentionCall {
 };
 
 inline double default_scale(const Tensor& query) {
-  return 1 / std::sqrt(static_cast<double>(std::max<int64_t>(query.sym_size(-1).guard_int(__FILE__, __LINE__), 1)));
+  return 1 / std::sqrt(static_cast<double>(
+                 std::max<int64_t>(query.sym_size(-1).guard_int(__FILE__, __LINE__), 1)));
 }
 
 // Takes boolean masks as biases too, and draws the seed. Fused wherever that can serve.
 Tensor attend(AttentionCall call);
 
-// From the primitives for two ragged dims: differentiable in everything, to any order, on any device,
-// but it holds all the scores.
+// From the primitives for two ragged dims: differentiable in everything, to any order, on any
+// device, but it holds all the scores.
 Tensor attend_unfused(const AttentionCall& call);
 
 } // namespace jagged

@@ -24,7 +24,9 @@ Tensor attend_unfused(const AttentionCall& call) {
     return cast(rows, wide).repeat_interleave_symint(call.query.sym_size(1) / rows.sym_size(1), 1);
   };
 
-  Tensor scores = prim::pair_matmul(cast(call.query, wide) * call.scale, for_each_head(call.key), queries->offsets(), keys->offsets(), pairs->cells()->rows()).t();
+  Tensor scores = prim::pair_matmul(cast(call.query, wide) * call.scale, for_each_head(call.key),
+                                    queries->offsets(), keys->offsets(), pairs->cells()->rows())
+                      .t();
   if (call.key_bias) {
     scores = scores + pairs->spread_minor(call.key_bias->t());
   }
@@ -32,13 +34,19 @@ Tensor attend_unfused(const AttentionCall& call) {
     scores = scores + call.pair_bias->t();
   }
   if (call.left || call.right) {
-    const Tensor place = call.align_end ? queries->positions() + queries->spread(keys->lengths() - queries->lengths()) : queries->positions();
-    const Tensor ahead = (pairs->spread_minor(keys->positions()) - pairs->spread_major(place)).unsqueeze(1);
+    const Tensor place = call.align_end ? queries->positions() +
+                                              queries->spread(keys->lengths() - queries->lengths())
+                                        : queries->positions();
+    const Tensor ahead =
+        (pairs->spread_minor(keys->positions()) - pairs->spread_major(place)).unsqueeze(1);
     scores = call.left ? scores.masked_fill(ahead < -*call.left, kHidden) : scores;
     scores = call.right ? scores.masked_fill(ahead > *call.right, kHidden) : scores;
   }
-  const Tensor weights = at::dropout(softmax_or_zeros(scores, *pairs->lines()), call.dropout_p, true);
-  return cast(prim::pair_apply(weights.t(), for_each_head(call.value), queries->offsets(), keys->offsets(), queries->rows(), false), call.query.scalar_type());
+  const Tensor weights =
+      at::dropout(softmax_or_zeros(scores, *pairs->lines()), call.dropout_p, true);
+  return cast(prim::pair_apply(weights.t(), for_each_head(call.value), queries->offsets(),
+                               keys->offsets(), queries->rows(), false),
+              call.query.scalar_type());
 }
 
 } // namespace jagged

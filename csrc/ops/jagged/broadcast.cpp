@@ -10,7 +10,9 @@ using kernels::Arithmetic;
 Tensor broadcast(const Tensor& dense, const Tensor& offsets, SymInt rows) {
   constexpr const char* kOp = "jagged::broadcast";
   const Sequences sequences(kOp, offsets, rows, dense);
-  TORCH_CHECK(expect(dense.sym_size(0).sym_eq(sequences.batch())), kOp, ": expected one row for each of the ", sequences.batch(), " sequences that the offsets describe, but got shape ", dense.sym_sizes());
+  TORCH_CHECK(expect(dense.sym_size(0).sym_eq(sequences.batch())), kOp,
+              ": expected one row for each of the ", sequences.batch(),
+              " sequences that the offsets describe, but got shape ", dense.sym_sizes());
   Tensor out = new_rows(dense, {rows});
   if (is_complete(out)) {
     return out;
@@ -18,7 +20,8 @@ Tensor broadcast(const Tensor& dense, const Tensor& offsets, SymInt rows) {
   if (!has_copy_kernel(dense)) {
     return out.copy_(dense.repeat_interleave(sequences.lengths(dense.device()), 0, out.size(0)));
   }
-  kernels::cpu::vector_kernels().broadcast(sequences.byte_rows(out), dense.contiguous().const_data_ptr(), out.data_ptr());
+  kernels::cpu::vector_kernels().broadcast(sequences.byte_rows(out),
+                                           dense.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 
@@ -28,16 +31,22 @@ Tensor combine(const Tensor& values, const Tensor& dense, const Tensor& offsets)
   constexpr std::array kNames{"jagged::_add", "jagged::_sub", "jagged::_mul", "jagged::_div"};
   const char* op = kNames[static_cast<size_t>(kKind)];
   const Sequences sequences(op, offsets, values);
-  check_matches(op, "dense", dense, concat({sequences.batch()}, values.sym_sizes().slice(1)), values);
+  check_matches(op, "dense", dense, concat({sequences.batch()}, values.sym_sizes().slice(1)),
+                values);
   Tensor out = new_like(values);
   if (is_complete(out)) {
     return out;
   }
   if (!has_floating_kernel(values)) {
     const Tensor other = broadcast(dense, offsets, values.size(0));
-    return out.copy_(kKind == Arithmetic::Add ? values + other : kKind == Arithmetic::Sub ? values - other : kKind == Arithmetic::Mul ? values * other : values / other);
+    return out.copy_(kKind == Arithmetic::Add   ? values + other
+                     : kKind == Arithmetic::Sub ? values - other
+                     : kKind == Arithmetic::Mul ? values * other
+                                                : values / other);
   }
-  kernels::cpu::vector_kernels().combine(sequences.rows(values), kKind, values.contiguous().const_data_ptr(), dense.contiguous().const_data_ptr(), out.data_ptr());
+  kernels::cpu::vector_kernels().combine(sequences.rows(values), kKind,
+                                         values.contiguous().const_data_ptr(),
+                                         dense.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 
@@ -58,7 +67,8 @@ Gradients sub_derivative(const Recorded& r) {
 }
 
 Gradients mul_derivative(const Recorded& r) {
-  return {r.wanted[0] ? prim::mul(r.grad, r[1].conj(), r[2]) : Tensor(), r.wanted[1] ? total(r, r.grad * r[0].conj()) : Tensor()};
+  return {r.wanted[0] ? prim::mul(r.grad, r[1].conj(), r[2]) : Tensor(),
+          r.wanted[1] ? total(r, r.grad * r[0].conj()) : Tensor()};
 }
 
 Gradients div_derivative(const Recorded& r) {
@@ -69,7 +79,8 @@ Gradients div_derivative(const Recorded& r) {
 } // namespace
 
 TORCH_LIBRARY_FRAGMENT(jagged, m) {
-  define(m, prim::broadcast, "(Tensor dense, Tensor offsets, SymInt rows) -> Tensor", broadcast, {broadcast_derivative});
+  define(m, prim::broadcast, "(Tensor dense, Tensor offsets, SymInt rows) -> Tensor", broadcast,
+         {broadcast_derivative});
   const char* signature = "(Tensor values, Tensor dense, Tensor offsets) -> Tensor";
   define(m, prim::add, signature, combine<Arithmetic::Add>, {add_derivative});
   define(m, prim::sub, signature, combine<Arithmetic::Sub>, {sub_derivative});

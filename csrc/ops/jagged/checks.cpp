@@ -6,11 +6,14 @@ namespace jagged {
 namespace {
 
 // A validated int64 copy of the offsets.
-Tensor checked_offsets(const Tensor& offsets, const OptionalTensor& lengths, SymInt rows, std::string op) {
+Tensor checked_offsets(const Tensor& offsets, const OptionalTensor& lengths, SymInt rows,
+                       std::string op) {
   check_offsets_form(op, offsets, offsets.device());
   if (lengths) {
     check_index_vector(op, "lengths", *lengths, offsets.device());
-    TORCH_CHECK(expect(lengths->sym_size(0).sym_eq(offsets.sym_size(0) - 1)), op, ": there must be one length fewer than offsets, but got ", lengths->sym_size(0), " lengths and ", offsets.sym_size(0), " offsets");
+    TORCH_CHECK(expect(lengths->sym_size(0).sym_eq(offsets.sym_size(0) - 1)), op,
+                ": there must be one length fewer than offsets, but got ", lengths->sym_size(0),
+                " lengths and ", offsets.sym_size(0), " offsets");
   }
   Tensor copy = new_like(offsets, at::kLong);
   if (is_opaque(copy)) {
@@ -42,7 +45,9 @@ Tensor window_offsets(const Tensor& starts, const Tensor& lengths, SymInt given_
   int64_t* offset = offsets.data_ptr<int64_t>();
   int64_t i = 0;
   for (const int64_t start : numbers(firsts)) {
-    TORCH_CHECK(start >= 0 && start <= width && length[i] >= 0 && length[i] <= width - start, kOp, ": starts and lengths must lie within the ", width, " rows of dim 1, but sequence ", i, " starts at ", start, " with length ", length[i]);
+    TORCH_CHECK(start >= 0 && start <= width && length[i] >= 0 && length[i] <= width - start, kOp,
+                ": starts and lengths must lie within the ", width, " rows of dim 1, but sequence ",
+                i, " starts at ", start, " with length ", length[i]);
     offset[i] = i * width + start;
     ++i;
   }
@@ -66,7 +71,8 @@ Tensor check(const Tensor& holds, at::TensorList facts, std::string message, boo
     const auto index = holds.logical_not().flatten().nonzero()[0].item<int64_t>();
     substitute(message, "{}", index);
     for (size_t i = 0; i < facts.size(); ++i) {
-      substitute(message, c10::str("{", i, "}"), facts[i].expand_as(holds).flatten()[index].item<int64_t>());
+      substitute(message, c10::str("{", i, "}"),
+                 facts[i].expand_as(holds).flatten()[index].item<int64_t>());
     }
     TORCH_CHECK_INDEX(!index_error, message);
     TORCH_CHECK(false, message);
@@ -77,9 +83,12 @@ Tensor check(const Tensor& holds, at::TensorList facts, std::string message, boo
 } // namespace
 
 TORCH_LIBRARY_FRAGMENT(jagged, m) {
-  define(m, prim::checked_offsets, "(Tensor offsets, Tensor? lengths, SymInt rows, str op) -> Tensor", checked_offsets);
-  define(m, prim::window_offsets, "(Tensor starts, Tensor lengths, SymInt width) -> Tensor", window_offsets);
-  define(m, prim::check, "(Tensor holds, Tensor[] facts, str message, bool index_error) -> Tensor", check);
+  define(m, prim::checked_offsets,
+         "(Tensor offsets, Tensor? lengths, SymInt rows, str op) -> Tensor", checked_offsets);
+  define(m, prim::window_offsets, "(Tensor starts, Tensor lengths, SymInt width) -> Tensor",
+         window_offsets);
+  define(m, prim::check, "(Tensor holds, Tensor[] facts, str message, bool index_error) -> Tensor",
+         check);
 }
 
 } // namespace jagged

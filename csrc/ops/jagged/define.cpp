@@ -21,7 +21,11 @@ bool keeps(const Derivative& derivative, Keep what) {
 class PrimitiveBackward final : public autograd::Node {
  public:
   PrimitiveBackward(std::string op, Derivative derivative, std::vector<IValue> arguments)
-      : op_(std::move(op)), derivative_(derivative), arguments_(std::move(arguments)), shapes_(arguments_.size()), inputs_(arguments_.size()) {
+      : op_(std::move(op)),
+        derivative_(derivative),
+        arguments_(std::move(arguments)),
+        shapes_(arguments_.size()),
+        inputs_(arguments_.size()) {
     autograd::edge_list edges(arguments_.size());
     for (size_t i = 0; i < arguments_.size(); ++i) {
       if (arguments_[i].isTensor()) {
@@ -110,7 +114,8 @@ class AutogradKernel final : public c10::OperatorKernel {
     }
     const auto results = torch::jit::last(*stack, schema.returns().size());
     if (recording && is_differentiable(results[0].toTensor())) {
-      c10::make_intrusive<PrimitiveBackward>(schema.name(), derivative_, std::move(flat))->attach(results);
+      c10::make_intrusive<PrimitiveBackward>(schema.name(), derivative_, std::move(flat))
+          ->attach(results);
     }
   }
 
@@ -120,10 +125,12 @@ class AutogradKernel final : public c10::OperatorKernel {
 
 template <c10::DeviceType kDevice>
 void cast_lower(const c10::OperatorHandle& op, Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard off(at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
+  const c10::impl::ExcludeDispatchKeyGuard off(
+      at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
   for (IValue& argument : std::span(*stack).last(op.schema().arguments().size())) {
     if (argument.isTensor()) {
-      argument = at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), argument.toTensor(), kDevice);
+      argument = at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice),
+                                           argument.toTensor(), kDevice);
     }
   }
   op.callBoxed(stack);
@@ -135,20 +142,26 @@ void declare(torch::Library& library, const prim::Handle& op, const char* signat
 
 } // namespace
 
-void define_primitive(torch::Library& library, const prim::Handle& op, const char* signature, torch::CppFunction&& implementation, Derivative derivative) {
+void define_primitive(torch::Library& library, const prim::Handle& op, const char* signature,
+                      torch::CppFunction&& implementation, Derivative derivative) {
   declare(library, op, signature);
   library.impl(op.name(), c10::DispatchKey::CompositeExplicitAutograd, std::move(implementation));
-  library.impl(op.name(), c10::DispatchKey::Autograd, torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(derivative)));
+  library.impl(
+      op.name(), c10::DispatchKey::Autograd,
+      torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(derivative)));
 }
 
-void define_composite(torch::Library& library, const prim::Handle& op, const char* signature, torch::CppFunction&& implementation) {
+void define_composite(torch::Library& library, const prim::Handle& op, const char* signature,
+                      torch::CppFunction&& implementation) {
   declare(library, op, signature);
   library.impl(op.name(), c10::DispatchKey::CompositeImplicitAutograd, std::move(implementation));
 }
 
 void autocast_lower(torch::Library& library, const prim::Handle& op) {
-  library.impl(op.name(), c10::DispatchKey::AutocastCPU, torch::CppFunction::makeFromBoxedFunction<cast_lower<at::kCPU>>());
-  library.impl(op.name(), c10::DispatchKey::AutocastCUDA, torch::CppFunction::makeFromBoxedFunction<cast_lower<at::kCUDA>>());
+  library.impl(op.name(), c10::DispatchKey::AutocastCPU,
+               torch::CppFunction::makeFromBoxedFunction<cast_lower<at::kCPU>>());
+  library.impl(op.name(), c10::DispatchKey::AutocastCUDA,
+               torch::CppFunction::makeFromBoxedFunction<cast_lower<at::kCUDA>>());
 }
 
 } // namespace jagged

@@ -1,7 +1,7 @@
 // How a primitive is declared: its schema, one implementation, and its derivative.
 //
-// The implementation checks its arguments, allocates the result, and returns there for meta and fake
-// tensors. Otherwise it runs a kernel or, for a device or dtype without one, ATen ops.
+// The implementation checks its arguments, allocates the result, and returns there for meta and
+// fake tensors. Otherwise it runs a kernel or, for a device or dtype without one, ATen ops.
 #pragma once
 
 #include "core/primitives.h"
@@ -11,7 +11,8 @@ namespace jagged {
 
 using Gradients = std::vector<Tensor>;
 
-// What a derivative knows of the call. Arguments go by position, with lists of tensors laid out flat.
+// What a derivative knows of the call. Arguments go by position, with lists of tensors laid out
+// flat.
 struct Recorded {
   Tensor grad; // of the first result
   std::vector<IValue> arguments;
@@ -27,22 +28,27 @@ struct Recorded {
 enum class Keep : uint8_t { Nothing = 0, Inputs = 1, Results = 2, Both = 3 };
 
 struct Derivative {
-  // The gradients of the leading arguments. While a graph is being built they must be differentiable.
+  // The gradients of the leading arguments. While a graph is being built they must be
+  // differentiable.
   Gradients (*compute)(const Recorded&) = nullptr;
   Keep keep = Keep::Nothing;
 };
 
-void define_primitive(torch::Library& library, const prim::Handle& op, const char* signature, torch::CppFunction&& implementation, Derivative derivative);
-void define_composite(torch::Library& library, const prim::Handle& op, const char* signature, torch::CppFunction&& implementation);
+void define_primitive(torch::Library& library, const prim::Handle& op, const char* signature,
+                      torch::CppFunction&& implementation, Derivative derivative);
+void define_composite(torch::Library& library, const prim::Handle& op, const char* signature,
+                      torch::CppFunction&& implementation);
 
 template <class Signature>
-void define(torch::Library& library, const prim::Primitive<Signature>& op, const char* signature, std::type_identity_t<Signature>* implementation, Derivative derivative = {}) {
+void define(torch::Library& library, const prim::Primitive<Signature>& op, const char* signature,
+            std::type_identity_t<Signature>* implementation, Derivative derivative = {}) {
   define_primitive(library, op, signature, torch::CppFunction(implementation), derivative);
 }
 
 // An op made of other primitives, whose derivatives it gets.
 template <class Signature>
-void compose(torch::Library& library, const prim::Primitive<Signature>& op, const char* signature, std::type_identity_t<Signature>* implementation) {
+void compose(torch::Library& library, const prim::Primitive<Signature>& op, const char* signature,
+             std::type_identity_t<Signature>* implementation) {
   define_composite(library, op, signature, torch::CppFunction(implementation));
 }
 

@@ -15,11 +15,15 @@ struct Operand {
 
   // (rows, [heads,] columns)
   static Operand ragged(const Tensor& t, const Sequences& sequences) {
-    return {t, {nullptr, sequences.offsets(), t.stride(0), t.dim() == 3 ? t.stride(1) : 0, t.stride(0), t.stride(-1)}};
+    return {t,
+            {nullptr, sequences.offsets(), t.stride(0), t.dim() == 3 ? t.stride(1) : 0, t.stride(0),
+             t.stride(-1)}};
   }
   // (batch, [heads,] rows, columns)
   static Operand dense(const Tensor& t) {
-    return {t, {nullptr, nullptr, t.stride(0), t.dim() == 4 ? t.stride(1) : 0, t.stride(-2), t.stride(-1)}};
+    return {t,
+            {nullptr, nullptr, t.stride(0), t.dim() == 4 ? t.stride(1) : 0, t.stride(-2),
+             t.stride(-1)}};
   }
   // Contiguous (heads, cells)
   static Operand pairs(const Tensor& t, const std::vector<int64_t>& offsets) {
@@ -40,7 +44,9 @@ struct Operand {
 
   Tensor of_sequence(int64_t i, int64_t heads, int64_t rows, int64_t columns) const {
     const auto [start, row_stride, column_stride] = matrices.place(i, rows, columns);
-    return tensor.as_strided({heads, rows, columns}, {matrices.head_stride, row_stride, column_stride}, tensor.storage_offset() + start);
+    return tensor.as_strided({heads, rows, columns},
+                             {matrices.head_stride, row_stride, column_stride},
+                             tensor.storage_offset() + start);
   }
 };
 
@@ -56,20 +62,26 @@ int64_t heads_of(const Tensor& rows) {
   return rows.dim() == 3 ? rows.size(1) : 1;
 }
 
-Tensor multiply(int64_t batch, int64_t heads, Extent m, Extent n, Extent k, const Operand& a, const Operand& b, const Operand& c) {
+Tensor multiply(int64_t batch, int64_t heads, Extent m, Extent n, Extent k, const Operand& a,
+                const Operand& b, const Operand& c) {
   if (has_floating_kernel(c.tensor)) {
-    kernels::cpu::vector_kernels().matmul({kernel_dtype(c.tensor), batch, heads, m, n, k, a.for_kernel(), b.for_kernel(), c.for_kernel()});
+    kernels::cpu::vector_kernels().matmul({kernel_dtype(c.tensor), batch, heads, m, n, k,
+                                           a.for_kernel(), b.for_kernel(), c.for_kernel()});
     return c.tensor;
   }
   for (int64_t i = 0; i < batch; ++i) {
-    c.of_sequence(i, heads, m.of(i), n.of(i)).copy_(a.of_sequence(i, heads, m.of(i), k.of(i)).bmm(b.of_sequence(i, heads, k.of(i), n.of(i))));
+    c.of_sequence(i, heads, m.of(i), n.of(i))
+        .copy_(a.of_sequence(i, heads, m.of(i), k.of(i))
+                   .bmm(b.of_sequence(i, heads, k.of(i), n.of(i))));
   }
   return c.tensor;
 }
 
 // The head dim of (rows, [heads,] features), if it has one.
 SymIntArrayRef head_shape(const char* op, const Tensor& rows) {
-  TORCH_CHECK(rows.dim() == 2 || rows.dim() == 3, op, ": values must have shape (rows, features) or (rows, heads, features), but got ", rows.sym_sizes());
+  TORCH_CHECK(rows.dim() == 2 || rows.dim() == 3, op,
+              ": values must have shape (rows, features) or (rows, heads, features), but got ",
+              rows.sym_sizes());
   return rows.sym_sizes().slice(1, rows.dim() - 2);
 }
 
@@ -80,12 +92,15 @@ Tensor matmul(const Tensor& values, const Tensor& offsets, const Tensor& matrice
   const SymIntArrayRef heads = head_shape(kOp, values);
   check_dense(kOp, "matrices", matrices);
   const SymInt n = matrices.sym_size(-1);
-  check_matches(kOp, "matrices", matrices, concat(concat({sequences.batch()}, heads), {values.sym_size(-1), n}), values);
+  check_matches(kOp, "matrices", matrices,
+                concat(concat({sequences.batch()}, heads), {values.sym_size(-1), n}), values);
   Tensor out = at::empty_symint(concat(concat({values.sym_size(0)}, heads), {n}), values.options());
   if (is_complete(out)) {
     return out;
   }
-  return multiply(sequences.count(), heads_of(values), lengths(sequences), fixed(out.size(-1)), fixed(values.size(-1)), Operand::ragged(values, sequences), Operand::dense(matrices), Operand::ragged(out, sequences));
+  return multiply(sequences.count(), heads_of(values), lengths(sequences), fixed(out.size(-1)),
+                  fixed(values.size(-1)), Operand::ragged(values, sequences),
+                  Operand::dense(matrices), Operand::ragged(out, sequences));
 }
 
 // a^T @ b for each sequence: (rows, [H,] M) and (rows, [H,] N) -> (batch, [H,] M, N)
@@ -95,34 +110,43 @@ Tensor contract(const Tensor& a, const Tensor& b, const Tensor& offsets) {
   const SymIntArrayRef heads = head_shape(kOp, a);
   check_dense(kOp, "b", b);
   check_matches(kOp, "b", b, concat(concat({a.sym_size(0)}, heads), {b.sym_size(-1)}), a);
-  Tensor out = at::empty_symint(concat(concat({sequences.batch()}, heads), {a.sym_size(-1), b.sym_size(-1)}), a.options());
+  Tensor out = at::empty_symint(
+      concat(concat({sequences.batch()}, heads), {a.sym_size(-1), b.sym_size(-1)}), a.options());
   if (is_complete(out)) {
     return out;
   }
-  return multiply(sequences.count(), heads_of(a), fixed(a.size(-1)), fixed(b.size(-1)), lengths(sequences), Operand::ragged(a, sequences).transposed(), Operand::ragged(b, sequences), Operand::dense(out));
+  return multiply(sequences.count(), heads_of(a), fixed(a.size(-1)), fixed(b.size(-1)),
+                  lengths(sequences), Operand::ragged(a, sequences).transposed(),
+                  Operand::ragged(b, sequences), Operand::dense(out));
 }
 
 // a @ b^T for each sequence: (rows, H, K) and (rows', H, K) -> (H, cells)
-Tensor pair_matmul(const Tensor& a, const Tensor& b, const Tensor& a_offsets, const Tensor& b_offsets, SymInt cells) {
+Tensor pair_matmul(const Tensor& a, const Tensor& b, const Tensor& a_offsets,
+                   const Tensor& b_offsets, SymInt cells) {
   constexpr const char* kOp = "jagged::_pair_matmul";
   const Sequences down(kOp, a_offsets, a);
   const Sequences across(kOp, b_offsets, b);
-  TORCH_CHECK(a.dim() == 3, kOp, ": a must have shape (rows, heads, features), but got ", a.sym_sizes());
+  TORCH_CHECK(a.dim() == 3, kOp, ": a must have shape (rows, heads, features), but got ",
+              a.sym_sizes());
   check_matches(kOp, "b", b, {b.sym_size(0), a.sym_size(1), a.sym_size(2)}, a);
   const std::vector<int64_t> offsets = down.pair_offsets(across, cells);
   Tensor out = at::empty_symint({a.sym_size(1), cells}, a.options());
   if (is_complete(out)) {
     return out;
   }
-  return multiply(down.count(), a.size(1), lengths(down), lengths(across), fixed(a.size(2)), Operand::ragged(a, down), Operand::ragged(b, across).transposed(), Operand::pairs(out, offsets));
+  return multiply(down.count(), a.size(1), lengths(down), lengths(across), fixed(a.size(2)),
+                  Operand::ragged(a, down), Operand::ragged(b, across).transposed(),
+                  Operand::pairs(out, offsets));
 }
 
 // pairs @ b, or pairs^T @ b: (H, cells) and (rows', H, N) -> (rows, H, N)
-Tensor pair_apply(const Tensor& pairs, const Tensor& b, const Tensor& a_offsets, const Tensor& b_offsets, SymInt rows, bool transposed) {
+Tensor pair_apply(const Tensor& pairs, const Tensor& b, const Tensor& a_offsets,
+                  const Tensor& b_offsets, SymInt rows, bool transposed) {
   constexpr const char* kOp = "jagged::_pair_apply";
   const Sequences inner(kOp, transposed ? a_offsets : b_offsets, b);
   const Sequences outer(kOp, transposed ? b_offsets : a_offsets, rows, b);
-  TORCH_CHECK(b.dim() == 3, kOp, ": b must have shape (rows, heads, features), but got ", b.sym_sizes());
+  TORCH_CHECK(b.dim() == 3, kOp, ": b must have shape (rows, heads, features), but got ",
+              b.sym_sizes());
   check_dense(kOp, "pairs", pairs);
   check_matches(kOp, "pairs", pairs, {b.sym_size(1), pairs.sym_size(-1)}, b);
   const std::vector<int64_t> offsets = outer.pair_offsets(inner, pairs.sym_size(1));
@@ -131,35 +155,55 @@ Tensor pair_apply(const Tensor& pairs, const Tensor& b, const Tensor& a_offsets,
     return out;
   }
   const Operand left = Operand::pairs(pairs.contiguous(), offsets);
-  return multiply(outer.count(), b.size(1), lengths(outer), fixed(b.size(2)), lengths(inner), transposed ? left.transposed() : left, Operand::ragged(b, inner), Operand::ragged(out, outer));
+  return multiply(outer.count(), b.size(1), lengths(outer), fixed(b.size(2)), lengths(inner),
+                  transposed ? left.transposed() : left, Operand::ragged(b, inner),
+                  Operand::ragged(out, outer));
 }
 
 Gradients matmul_derivative(const Recorded& r) {
-  return {r.wanted[0] ? prim::matmul(r.grad, r[1], r[2].mH()) : Tensor(), Tensor(), r.wanted[2] ? prim::contract(r[0].conj(), r.grad, r[1]) : Tensor()};
+  return {r.wanted[0] ? prim::matmul(r.grad, r[1], r[2].mH()) : Tensor(), Tensor(),
+          r.wanted[2] ? prim::contract(r[0].conj(), r.grad, r[1]) : Tensor()};
 }
 
 Gradients contract_derivative(const Recorded& r) {
-  return {r.wanted[0] ? prim::matmul(r[1].conj(), r[2], r.grad.mT()) : Tensor(), r.wanted[1] ? prim::matmul(r[0].conj(), r[2], r.grad) : Tensor()};
+  return {r.wanted[0] ? prim::matmul(r[1].conj(), r[2], r.grad.mT()) : Tensor(),
+          r.wanted[1] ? prim::matmul(r[0].conj(), r[2], r.grad) : Tensor()};
 }
 
 Gradients pair_matmul_derivative(const Recorded& r) {
-  return {r.wanted[0] ? prim::pair_apply(r.grad, r[1].conj(), r[2], r[3], r.shapes[0][0], false) : Tensor(), r.wanted[1] ? prim::pair_apply(r.grad, r[0].conj(), r[2], r[3], r.shapes[1][0], true) : Tensor()};
+  return {r.wanted[0] ? prim::pair_apply(r.grad, r[1].conj(), r[2], r[3], r.shapes[0][0], false)
+                      : Tensor(),
+          r.wanted[1] ? prim::pair_apply(r.grad, r[0].conj(), r[2], r[3], r.shapes[1][0], true)
+                      : Tensor()};
 }
 
 Gradients pair_apply_derivative(const Recorded& r) {
   const bool transposed = r.arguments[5].toBool();
   const Tensor b = r[1].conj();
-  return {r.wanted[0] ? prim::pair_matmul(transposed ? b : r.grad, transposed ? r.grad : b, r[2], r[3], r.shapes[0][1]) : Tensor(), r.wanted[1] ? prim::pair_apply(r[0].conj(), r.grad, r[2], r[3], r.shapes[1][0], !transposed) : Tensor()};
+  return {r.wanted[0] ? prim::pair_matmul(transposed ? b : r.grad, transposed ? r.grad : b, r[2],
+                                          r[3], r.shapes[0][1])
+                      : Tensor(),
+          r.wanted[1]
+              ? prim::pair_apply(r[0].conj(), r.grad, r[2], r[3], r.shapes[1][0], !transposed)
+              : Tensor()};
 }
 
 } // namespace
 
 TORCH_LIBRARY_FRAGMENT(jagged, m) {
-  define(m, prim::matmul, "(Tensor values, Tensor offsets, Tensor matrices) -> Tensor", matmul, {matmul_derivative, Keep::Inputs});
-  define(m, prim::contract, "(Tensor a, Tensor b, Tensor offsets) -> Tensor", contract, {contract_derivative, Keep::Inputs});
-  define(m, prim::pair_matmul, "(Tensor a, Tensor b, Tensor a_offsets, Tensor b_offsets, SymInt cells) -> Tensor", pair_matmul, {pair_matmul_derivative, Keep::Inputs});
-  define(m, prim::pair_apply, "(Tensor pairs, Tensor b, Tensor a_offsets, Tensor b_offsets, SymInt rows, bool transposed) -> Tensor", pair_apply, {pair_apply_derivative, Keep::Inputs});
-  for (const prim::Handle* op : std::initializer_list<const prim::Handle*>{&prim::matmul, &prim::contract, &prim::pair_matmul, &prim::pair_apply}) {
+  define(m, prim::matmul, "(Tensor values, Tensor offsets, Tensor matrices) -> Tensor", matmul,
+         {matmul_derivative, Keep::Inputs});
+  define(m, prim::contract, "(Tensor a, Tensor b, Tensor offsets) -> Tensor", contract,
+         {contract_derivative, Keep::Inputs});
+  define(m, prim::pair_matmul,
+         "(Tensor a, Tensor b, Tensor a_offsets, Tensor b_offsets, SymInt cells) -> Tensor",
+         pair_matmul, {pair_matmul_derivative, Keep::Inputs});
+  define(m, prim::pair_apply,
+         "(Tensor pairs, Tensor b, Tensor a_offsets, Tensor b_offsets, SymInt rows, bool "
+         "transposed) -> Tensor",
+         pair_apply, {pair_apply_derivative, Keep::Inputs});
+  for (const prim::Handle* op : std::initializer_list<const prim::Handle*>{
+           &prim::matmul, &prim::contract, &prim::pair_matmul, &prim::pair_apply}) {
     autocast_lower(m, *op);
   }
 }

@@ -9,7 +9,9 @@ namespace {
 class Unfused {
  public:
   Unfused(const Tensor& values, const Tensor& offsets, double eps, bool centred)
-      : like_(values), offsets_(cast(offsets, at::kLong) * at::Scalar(product(values.sym_sizes().slice(1)))), centred_(centred) {
+      : like_(values),
+        offsets_(cast(offsets, at::kLong) * at::Scalar(product(values.sym_sizes().slice(1)))),
+        centred_(centred) {
     const Tensor x = centre(flat(values));
     scale_ = (mean(x.square()) + eps).rsqrt();
     normalised_ = prim::mul(x, scale_, offsets_);
@@ -19,11 +21,14 @@ class Unfused {
 
   Tensor backward(const Tensor& grad) const {
     const Tensor g = flat(grad);
-    return shaped(prim::mul(centre(g) - prim::mul(normalised_, mean(g * normalised_), offsets_), scale_, offsets_));
+    return shaped(prim::mul(centre(g) - prim::mul(normalised_, mean(g * normalised_), offsets_),
+                            scale_, offsets_));
   }
 
  private:
-  static Tensor flat(const Tensor& x) { return cast(x, at::toOpMathType(x.scalar_type())).flatten(); }
+  static Tensor flat(const Tensor& x) {
+    return cast(x, at::toOpMathType(x.scalar_type())).flatten();
+  }
   Tensor shaped(const Tensor& x) const { return cast(x.view_as(like_), like_.scalar_type()); }
   Tensor mean(const Tensor& x) const { return prim::mean(x, offsets_, 1); }
   Tensor centre(const Tensor& x) const { return centred_ ? prim::sub(x, mean(x), offsets_) : x; }
@@ -44,11 +49,13 @@ Tensor norm(const Tensor& values, const Tensor& offsets, double eps) {
   if (!has_floating_kernel(values)) {
     return out.copy_(Unfused(values, offsets, eps, kCentred).forward());
   }
-  kernels::cpu::vector_kernels().norm(sequences.rows(values), kCentred, eps, values.contiguous().const_data_ptr(), out.data_ptr());
+  kernels::cpu::vector_kernels().norm(sequences.rows(values), kCentred, eps,
+                                      values.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 
-Tensor backward(const Tensor& grad, const Tensor& values, const Tensor& offsets, double eps, bool centred) {
+Tensor backward(const Tensor& grad, const Tensor& values, const Tensor& offsets, double eps,
+                bool centred) {
   constexpr const char* kOp = "jagged::_norm_backward";
   const Sequences sequences(kOp, offsets, values);
   check_floating(kOp, values);
@@ -60,14 +67,17 @@ Tensor backward(const Tensor& grad, const Tensor& values, const Tensor& offsets,
   if (!has_floating_kernel(values)) {
     return out.copy_(Unfused(values, offsets, eps, centred).backward(grad));
   }
-  kernels::cpu::vector_kernels().norm_backward(sequences.rows(values), centred, eps, grad.contiguous().const_data_ptr(), values.contiguous().const_data_ptr(), out.data_ptr());
+  kernels::cpu::vector_kernels().norm_backward(
+      sequences.rows(values), centred, eps, grad.contiguous().const_data_ptr(),
+      values.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 
 template <bool kCentred>
 Gradients derivative(const Recorded& r) {
   const double eps = r.arguments[2].toDouble();
-  return {at::GradMode::is_enabled() ? Unfused(r[0], r[1], eps, kCentred).backward(r.grad) : prim::norm_backward(r.grad, r[0], r[1], eps, kCentred)};
+  return {at::GradMode::is_enabled() ? Unfused(r[0], r[1], eps, kCentred).backward(r.grad)
+                                     : prim::norm_backward(r.grad, r[0], r[1], eps, kCentred)};
 }
 
 } // namespace
@@ -76,7 +86,9 @@ TORCH_LIBRARY_FRAGMENT(jagged, m) {
   const char* signature = "(Tensor values, Tensor offsets, float eps=1e-05) -> Tensor";
   define(m, prim::layer_norm, signature, norm<true>, {derivative<true>, Keep::Inputs});
   define(m, prim::rms_norm, signature, norm<false>, {derivative<false>, Keep::Inputs});
-  define(m, prim::norm_backward, "(Tensor grad, Tensor values, Tensor offsets, float eps, bool centred) -> Tensor", backward);
+  define(m, prim::norm_backward,
+         "(Tensor grad, Tensor values, Tensor offsets, float eps, bool centred) -> Tensor",
+         backward);
 }
 
 } // namespace jagged

@@ -18,10 +18,12 @@ Tensor argsort(const Tensor& values, const Tensor& offsets, bool descending) {
     return out;
   }
   if (!has_kernel(values)) {
-    return sequences.fill_sequences(out, [&](int64_t i) { return sequences.slice(values, i).argsort(true, 0, descending); });
+    return sequences.fill_sequences(
+        out, [&](int64_t i) { return sequences.slice(values, i).argsort(true, 0, descending); });
   }
   const Tensor x = kernel_input(values);
-  kernels::cpu::argsort(sequences.rows(x), descending, -1, x.const_data_ptr(), out.data_ptr<int64_t>());
+  kernels::cpu::argsort(sequences.rows(x), descending, -1, x.const_data_ptr(),
+                        out.data_ptr<int64_t>());
   return out;
 }
 
@@ -37,10 +39,13 @@ Tensor argtopk(const Tensor& values, const Tensor& offsets, SymInt k, bool large
     return out;
   }
   if (!has_kernel(values)) {
-    return sequences.fill_rows(out, [&](int64_t i) { return std::get<1>(sequences.slice(values, i).topk(out.size(1), 0, largest)); });
+    return sequences.fill_rows(out, [&](int64_t i) {
+      return std::get<1>(sequences.slice(values, i).topk(out.size(1), 0, largest));
+    });
   }
   const Tensor x = kernel_input(values);
-  kernels::cpu::argsort(sequences.rows(x), largest, out.size(1), x.const_data_ptr(), out.data_ptr<int64_t>());
+  kernels::cpu::argsort(sequences.rows(x), largest, out.size(1), x.const_data_ptr(),
+                        out.data_ptr<int64_t>());
   return out;
 }
 
@@ -53,20 +58,25 @@ Tensor running_extreme(const Tensor& values, const Tensor& offsets, bool largest
   }
   if (!has_kernel(values)) {
     return sequences.fill_sequences(out, [&](int64_t i) {
-      return std::get<1>(largest ? sequences.slice(values, i).cummax(0) : sequences.slice(values, i).cummin(0));
+      return std::get<1>(largest ? sequences.slice(values, i).cummax(0)
+                                 : sequences.slice(values, i).cummin(0));
     });
   }
   const Tensor x = kernel_input(values);
-  kernels::cpu::running_arg_extreme(sequences.rows(x), largest, x.const_data_ptr(), out.data_ptr<int64_t>());
+  kernels::cpu::running_arg_extreme(sequences.rows(x), largest, x.const_data_ptr(),
+                                    out.data_ptr<int64_t>());
   return out;
 }
 
 } // namespace
 
 TORCH_LIBRARY_FRAGMENT(jagged, m) {
-  define(m, prim::argsort, "(Tensor values, Tensor offsets, bool descending=False) -> Tensor", argsort);
-  define(m, prim::argtopk, "(Tensor values, Tensor offsets, SymInt k, bool largest) -> Tensor", argtopk);
-  define(m, prim::running_extreme, "(Tensor values, Tensor offsets, bool largest) -> Tensor", running_extreme);
+  define(m, prim::argsort, "(Tensor values, Tensor offsets, bool descending=False) -> Tensor",
+         argsort);
+  define(m, prim::argtopk, "(Tensor values, Tensor offsets, SymInt k, bool largest) -> Tensor",
+         argtopk);
+  define(m, prim::running_extreme, "(Tensor values, Tensor offsets, bool largest) -> Tensor",
+         running_extreme);
 }
 
 } // namespace jagged

@@ -8,9 +8,13 @@ namespace {
 // Where each sequence lies among `rows` other rows.
 class Ranges {
  public:
-  Ranges(const char* op, const Sequences& sequences, const Tensor& starts, const SymInt& rows, at::Device device) : sequences_(sequences) {
+  Ranges(const char* op, const Sequences& sequences, const Tensor& starts, const SymInt& rows,
+         at::Device device)
+      : sequences_(sequences) {
     check_index_vector(op, "starts", starts, device);
-    TORCH_CHECK(expect(starts.sym_size(0).sym_eq(sequences.batch())), op, ": expected a start for each of the ", sequences.batch(), " sequences that the offsets describe, but got ", starts.sym_size(0));
+    TORCH_CHECK(expect(starts.sym_size(0).sym_eq(sequences.batch())), op,
+                ": expected a start for each of the ", sequences.batch(),
+                " sequences that the offsets describe, but got ", starts.sym_size(0));
     if (is_opaque(starts)) {
       return;
     }
@@ -19,7 +23,9 @@ class Ranges {
     int64_t reached = 0;
     for (int64_t i = 0; const int64_t start : numbers(host_)) {
       const int64_t length = sequences.length(i);
-      TORCH_CHECK(start >= 0 && start <= limit && length <= limit - start, op, ": ranges must lie within ", limit, " rows, but range ", i, " starts at ", start, " and has length ", length);
+      TORCH_CHECK(start >= 0 && start <= limit && length <= limit - start, op,
+                  ": ranges must lie within ", limit, " rows, but range ", i, " starts at ", start,
+                  " and has length ", length);
       ascending_ = ascending_ && start >= reached;
       reached = start + length;
       ++i;
@@ -54,12 +60,14 @@ Tensor take_ranges(const Tensor& source, const Tensor& starts, const Tensor& off
   if (!has_copy_kernel(source) || (!source.is_contiguous() && source.size(0) > 2 * out.size(0))) {
     return at::index_select_out(out, source, 0, ranges.row_numbers(source.device()));
   }
-  kernels::cpu::vector_kernels().take_ranges(sequences.byte_rows(out), ranges.starts(), source.contiguous().const_data_ptr(), out.data_ptr());
+  kernels::cpu::vector_kernels().take_ranges(sequences.byte_rows(out), ranges.starts(),
+                                             source.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 
 // Its transpose: overlapping ranges add up, and rows outside all ranges are `fill`.
-Tensor put_ranges(const Tensor& values, const Tensor& starts, const Tensor& offsets, SymInt rows, const at::Scalar& fill) {
+Tensor put_ranges(const Tensor& values, const Tensor& starts, const Tensor& offsets, SymInt rows,
+                  const at::Scalar& fill) {
   constexpr const char* kOp = "jagged::_put_ranges";
   const Sequences sequences(kOp, offsets, values);
   const Ranges ranges(kOp, sequences, starts, rows, values.device());
@@ -69,10 +77,13 @@ Tensor put_ranges(const Tensor& values, const Tensor& starts, const Tensor& offs
   }
   if (!has_copy_kernel(values) || !ranges.ascending()) {
     const Tensor targets = ranges.row_numbers(values.device());
-    return (fill.equal(0) ? out.zero_() : out.fill_(fill).index_fill_(0, targets, 0)).index_add_(0, targets, values);
+    return (fill.equal(0) ? out.zero_() : out.fill_(fill).index_fill_(0, targets, 0))
+        .index_add_(0, targets, values);
   }
   const Tensor filler = new_rows(values, {1}).fill_(fill);
-  kernels::cpu::vector_kernels().put_ranges(sequences.byte_rows(out), ranges.starts(), values.contiguous().const_data_ptr(), filler.const_data_ptr(), out.size(0), out.data_ptr());
+  kernels::cpu::vector_kernels().put_ranges(sequences.byte_rows(out), ranges.starts(),
+                                            values.contiguous().const_data_ptr(),
+                                            filler.const_data_ptr(), out.size(0), out.data_ptr());
   return out;
 }
 
@@ -87,12 +98,15 @@ Gradients put_derivative(const Recorded& r) {
 // The offsets of the result are the sum of those given.
 Tensor cat(at::TensorList values, at::TensorList offsets) {
   constexpr const char* kOp = "jagged::cat";
-  TORCH_CHECK(!values.empty() && values.size() == offsets.size(), kOp, ": expected offsets for each of one or more values, but got ", values.size(), " values and ", offsets.size(), " offsets");
+  TORCH_CHECK(!values.empty() && values.size() == offsets.size(), kOp,
+              ": expected offsets for each of one or more values, but got ", values.size(),
+              " values and ", offsets.size(), " offsets");
   std::vector<Sequences> parts;
   SymInt rows = 0;
   for (size_t i = 0; i < values.size(); ++i) {
     parts.emplace_back(kOp, offsets[i], values[i]);
-    check_matches(kOp, "each piece", values[i], concat({values[i].sym_size(0)}, values[0].sym_sizes().slice(1)), values[0]);
+    check_matches(kOp, "each piece", values[i],
+                  concat({values[i].sym_size(0)}, values[0].sym_sizes().slice(1)), values[0]);
     parts[0].require_same_batch(parts[i]);
     rows += values[i].sym_size(0);
   }
@@ -107,7 +121,9 @@ Tensor cat(at::TensorList values, at::TensorList offsets) {
   if (!has_copy_kernel(out)) {
     Tensor starts = starts_of(at::tensor(total).to(out.device()));
     for (size_t i = 0; i < values.size(); ++i) {
-      out.index_copy_(0, Ranges(kOp, parts[i], starts, rows, out.device()).row_numbers(out.device()), values[i]);
+      out.index_copy_(0,
+                      Ranges(kOp, parts[i], starts, rows, out.device()).row_numbers(out.device()),
+                      values[i]);
       starts = starts + parts[i].lengths(out.device());
     }
     return out;
@@ -115,7 +131,8 @@ Tensor cat(at::TensorList values, at::TensorList offsets) {
   std::vector<Tensor> held;
   std::vector<kernels::cpu::Piece> pieces;
   for (size_t i = 0; i < values.size(); ++i) {
-    pieces.push_back({parts[i].offsets(), held.emplace_back(values[i].contiguous()).const_data_ptr()});
+    pieces.push_back(
+        {parts[i].offsets(), held.emplace_back(values[i].contiguous()).const_data_ptr()});
   }
   kernels::Rows layout = parts[0].byte_rows(out);
   layout.offsets = total.data();
@@ -131,7 +148,8 @@ Gradients cat_derivative(const Recorded& r) {
   }
   Gradients gradients;
   for (size_t i = 0; i < count; ++i) {
-    gradients.push_back(r.wanted[i] ? prim::take_ranges(r.grad, starts, r[count + i], r.shapes[i][0]) : Tensor());
+    gradients.push_back(
+        r.wanted[i] ? prim::take_ranges(r.grad, starts, r[count + i], r.shapes[i][0]) : Tensor());
     starts = starts + lengths_of(r[count + i]);
   }
   return gradients;
@@ -140,8 +158,12 @@ Gradients cat_derivative(const Recorded& r) {
 } // namespace
 
 TORCH_LIBRARY_FRAGMENT(jagged, m) {
-  define(m, prim::take_ranges, "(Tensor source, Tensor starts, Tensor offsets, SymInt rows) -> Tensor", take_ranges, {take_derivative});
-  define(m, prim::put_ranges, "(Tensor values, Tensor starts, Tensor offsets, SymInt rows, Scalar fill) -> Tensor", put_ranges, {put_derivative});
+  define(m, prim::take_ranges,
+         "(Tensor source, Tensor starts, Tensor offsets, SymInt rows) -> Tensor", take_ranges,
+         {take_derivative});
+  define(m, prim::put_ranges,
+         "(Tensor values, Tensor starts, Tensor offsets, SymInt rows, Scalar fill) -> Tensor",
+         put_ranges, {put_derivative});
   define(m, prim::cat, "(Tensor[] values, Tensor[] offsets) -> Tensor", cat, {cat_derivative});
 }
 

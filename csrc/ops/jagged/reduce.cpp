@@ -23,16 +23,21 @@ constexpr Kind kMean{"jagged::mean", Reduction::Mean, [](const Tensor& x) { retu
 constexpr Kind kProd{"jagged::prod", Reduction::Prod, [](const Tensor& x) { return x.prod(0); }};
 constexpr Kind kMax{"jagged::amax", Reduction::Max, [](const Tensor& x) { return x.amax(0); }};
 constexpr Kind kMin{"jagged::amin", Reduction::Min, [](const Tensor& x) { return x.amin(0); }};
-constexpr Kind kArgMax{"jagged::argmax", Reduction::Max, [](const Tensor& x) { return x.argmax(0); }, true};
-constexpr Kind kArgMin{"jagged::argmin", Reduction::Min, [](const Tensor& x) { return x.argmin(0); }, true};
+constexpr Kind kArgMax{"jagged::argmax", Reduction::Max,
+                       [](const Tensor& x) { return x.argmax(0); }, true};
+constexpr Kind kArgMin{"jagged::argmin", Reduction::Min,
+                       [](const Tensor& x) { return x.argmin(0); }, true};
 
-void run_kernel(const Kind& kind, const Sequences& sequences, const Tensor& values, const Tensor& out) {
+void run_kernel(const Kind& kind, const Sequences& sequences, const Tensor& values,
+                const Tensor& out) {
   const Tensor x = kernel_input(values);
   if (kind.gives_positions) {
-    return kernels::cpu::arg_extreme(sequences.rows(x), kind.reduction == Reduction::Max, x.const_data_ptr(), out.data_ptr<int64_t>());
+    return kernels::cpu::arg_extreme(sequences.rows(x), kind.reduction == Reduction::Max,
+                                     x.const_data_ptr(), out.data_ptr<int64_t>());
   }
   const Tensor wide = out.scalar_type() == x.scalar_type() ? out : new_like(out, at::kLong);
-  kernels::cpu::vector_kernels().reduce(sequences.rows(x), kind.reduction, x.const_data_ptr(), wide.data_ptr());
+  kernels::cpu::vector_kernels().reduce(sequences.rows(x), kind.reduction, x.const_data_ptr(),
+                                        wide.data_ptr());
   if (!wide.is_same(out)) {
     out.copy_(wide);
   }
@@ -41,8 +46,10 @@ void run_kernel(const Kind& kind, const Sequences& sequences, const Tensor& valu
 Tensor reduce(const Kind& kind, const Tensor& values, const Tensor& offsets, Fill fill) {
   const Sequences sequences(kind.name, offsets, values);
   const bool integral = at::isIntegralType(values.scalar_type(), true);
-  TORCH_CHECK(kind.reduction != Reduction::Mean || !integral, kind.name, ": values must be floating point or complex, but got ", values.scalar_type());
-  TORCH_CHECK(!kind.is_extreme() || !values.is_complex(), kind.name, ": values must be real, but got ", values.scalar_type());
+  TORCH_CHECK(kind.reduction != Reduction::Mean || !integral, kind.name,
+              ": values must be floating point or complex, but got ", values.scalar_type());
+  TORCH_CHECK(!kind.is_extreme() || !values.is_complex(), kind.name,
+              ": values must be real, but got ", values.scalar_type());
   const bool as_int64 = kind.gives_positions || (integral && !kind.is_extreme());
   Tensor out = new_rows(values, {sequences.batch()}, as_int64 ? at::kLong : values.scalar_type());
   if (kind.is_extreme() && !fill) {
@@ -55,10 +62,12 @@ Tensor reduce(const Kind& kind, const Tensor& values, const Tensor& offsets, Fil
     run_kernel(kind, sequences, values, out);
   } else {
     sequences.fill_rows(out, [&](int64_t i) {
-      return kind.is_extreme() && sequences.length(i) == 0 ? out.new_zeros({}) : kind.dense(sequences.slice(values, i));
+      return kind.is_extreme() && sequences.length(i) == 0 ? out.new_zeros({})
+                                                           : kind.dense(sequences.slice(values, i));
     });
   }
-  return fill ? out.masked_fill_(as_column(sequences.lengths(out.device()) == 0, out.dim()), *fill) : out;
+  return fill ? out.masked_fill_(as_column(sequences.lengths(out.device()) == 0, out.dim()), *fill)
+              : out;
 }
 
 template <const Kind& kKind>
@@ -77,7 +86,8 @@ Gradients sum_derivative(const Recorded& r) {
 Gradients mean_derivative(const Recorded& r) {
   // A length can be too large for a half type.
   const Tensor wide = cast(r.grad, at::toOpMathType(r.grad.scalar_type()));
-  return {spread(r, cast(wide / as_column(lengths_of(r[1]).clamp_min(1), wide.dim()), r.grad.scalar_type()))};
+  return {spread(
+      r, cast(wide / as_column(lengths_of(r[1]).clamp_min(1), wide.dim()), r.grad.scalar_type()))};
 }
 
 // The product of all the other rows, with no division by a row that may be zero.
@@ -92,7 +102,8 @@ Gradients prod_derivative(const Recorded& r) {
 
 // Ties share the gradient equally.
 Gradients extreme_derivative(const Recorded& r) {
-  const Tensor chosen = cast(r[0] == spread(r, r.results[0]), at::toOpMathType(r.grad.scalar_type()));
+  const Tensor chosen =
+      cast(r[0] == spread(r, r.results[0]), at::toOpMathType(r.grad.scalar_type()));
   const Tensor share = r.grad / prim::sum(chosen, r[1], 1);
   return {cast(prim::mul(chosen, share, r[1]), r.grad.scalar_type())};
 }

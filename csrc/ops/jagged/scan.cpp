@@ -10,22 +10,28 @@ using kernels::Scan;
 
 template <Scan kKind>
 Tensor scan(const Tensor& values, const Tensor& offsets) {
-  constexpr const char* kOp = kKind == Scan::Sum ? "jagged::cumsum" : kKind == Scan::Prod ? "jagged::cumprod" : "jagged::logcumsumexp";
+  constexpr const char* kOp = kKind == Scan::Sum    ? "jagged::cumsum"
+                              : kKind == Scan::Prod ? "jagged::cumprod"
+                                                    : "jagged::logcumsumexp";
   const Sequences sequences(kOp, offsets, values);
   if (kKind == Scan::LogSumExp) {
     check_floating(kOp, values);
   }
-  Tensor out = new_like(values, at::isIntegralType(values.scalar_type(), true) ? at::kLong : values.scalar_type());
+  Tensor out = new_like(
+      values, at::isIntegralType(values.scalar_type(), true) ? at::kLong : values.scalar_type());
   if (is_complete(out)) {
     return out;
   }
   if (!has_kernel(values)) {
     return sequences.fill_sequences(out, [&](int64_t i) {
       const Tensor x = sequences.slice(values, i);
-      return kKind == Scan::Sum ? x.cumsum(0) : kKind == Scan::Prod ? x.cumprod(0) : x.logcumsumexp(0);
+      return kKind == Scan::Sum    ? x.cumsum(0)
+             : kKind == Scan::Prod ? x.cumprod(0)
+                                   : x.logcumsumexp(0);
     });
   }
-  kernels::cpu::scan(sequences.rows(out), kKind, kernel_input(values).const_data_ptr(), out.data_ptr());
+  kernels::cpu::scan(sequences.rows(out), kKind, kernel_input(values).const_data_ptr(),
+                     out.data_ptr());
   return out;
 }
 
@@ -39,12 +45,14 @@ Tensor recurrence(const Tensor& a, const Tensor& b, const Tensor& offsets, bool 
     return out;
   }
   if (has_floating_kernel(b)) {
-    kernels::cpu::recurrence(sequences.rows(b), transposed, a.contiguous().const_data_ptr(), b.contiguous().const_data_ptr(), out.data_ptr());
+    kernels::cpu::recurrence(sequences.rows(b), transposed, a.contiguous().const_data_ptr(),
+                             b.contiguous().const_data_ptr(), out.data_ptr());
     return out;
   }
   // Each round doubles the distance that a row has heard from.
   const RaggednessPtr rows = raggedness_over(offsets, b);
-  const Tensor behind = transposed ? rows->spread(rows->lengths() - 1) - rows->positions() : rows->positions();
+  const Tensor behind =
+      transposed ? rows->spread(rows->lengths() - 1) - rows->positions() : rows->positions();
   Tensor gain = transposed ? a.roll(-1, 0) : a;
   out.copy_(b);
   for (int64_t distance = 1; distance < rows->facts().longest; distance *= 2) {
@@ -59,7 +67,10 @@ Gradients recurrence_derivative(const Recorded& r) {
   const bool transposed = r.arguments[3].toBool();
   const Tensor for_b = prim::recurrence(r[0].conj(), r.grad, r[2], !transposed);
   const Tensor y = r.results[0].conj();
-  return {!r.wanted[0] ? Tensor() : transposed ? y * previous_rows(for_b, r[2], 0) : for_b * previous_rows(y, r[2], 0), for_b};
+  return {!r.wanted[0] ? Tensor()
+          : transposed ? y * previous_rows(for_b, r[2], 0)
+                       : for_b * previous_rows(y, r[2], 0),
+          for_b};
 }
 
 Gradients cumsum_derivative(const Recorded& r) {
@@ -67,7 +78,8 @@ Gradients cumsum_derivative(const Recorded& r) {
 }
 
 Gradients cumprod_derivative(const Recorded& r) {
-  return {previous_rows(r.results[0], r[1], 1).conj() * prim::recurrence(r[0].conj(), r.grad, r[1], true)};
+  return {previous_rows(r.results[0], r[1], 1).conj() *
+          prim::recurrence(r[0].conj(), r.grad, r[1], true)};
 }
 
 Gradients logcumsumexp_derivative(const Recorded& r) {
@@ -77,7 +89,8 @@ Gradients logcumsumexp_derivative(const Recorded& r) {
   // Rows that total nothing so far pass on no gradient, where -inf less -inf would give NaN.
   const Tensor finite = y.masked_fill(y == kNothing, 0);
   const Tensor decay = (previous_rows(y, r[1], kNothing) - finite).exp();
-  return {cast((r[0] - finite).exp() * prim::recurrence(decay, cast(r.grad, wide), r[1], true), r.grad.scalar_type())};
+  return {cast((r[0] - finite).exp() * prim::recurrence(decay, cast(r.grad, wide), r[1], true),
+               r.grad.scalar_type())};
 }
 
 } // namespace
@@ -86,8 +99,10 @@ TORCH_LIBRARY_FRAGMENT(jagged, m) {
   const char* signature = "(Tensor values, Tensor offsets) -> Tensor";
   define(m, prim::cumsum, signature, scan<Scan::Sum>, {cumsum_derivative});
   define(m, prim::cumprod, signature, scan<Scan::Prod>, {cumprod_derivative, Keep::Both});
-  define(m, prim::logcumsumexp, signature, scan<Scan::LogSumExp>, {logcumsumexp_derivative, Keep::Both});
-  define(m, prim::recurrence, "(Tensor a, Tensor b, Tensor offsets, bool transposed) -> Tensor", recurrence, {recurrence_derivative, Keep::Both});
+  define(m, prim::logcumsumexp, signature, scan<Scan::LogSumExp>,
+         {logcumsumexp_derivative, Keep::Both});
+  define(m, prim::recurrence, "(Tensor a, Tensor b, Tensor offsets, bool transposed) -> Tensor",
+         recurrence, {recurrence_derivative, Keep::Both});
 }
 
 } // namespace jagged

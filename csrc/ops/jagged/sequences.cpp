@@ -19,7 +19,9 @@ int64_t row_size(const Tensor& values) {
 Sequences::Sequences(std::string_view op, const Tensor& offsets, const Tensor& values)
     : Sequences(op, offsets, checked_values(op, values).sym_size(0), values) {}
 
-Sequences::Sequences(std::string_view op, const Tensor& offsets, const SymInt& rows, const Tensor& source) : op_(op) {
+Sequences::Sequences(std::string_view op, const Tensor& offsets, const SymInt& rows,
+                     const Tensor& source)
+    : op_(op) {
   check_dense(op, "values", source);
   check_offsets_form(op, offsets, source.device());
   batch_ = offsets.sym_size(0) - 1;
@@ -31,7 +33,9 @@ Sequences::Sequences(std::string_view op, const Tensor& offsets, const SymInt& r
 }
 
 void Sequences::require_same_batch(const Sequences& other) const {
-  TORCH_CHECK(expect(batch_.sym_eq(other.batch_)), op_, ": all offsets must describe one batch size, but got ", batch_, " and ", other.batch_, " sequences");
+  TORCH_CHECK(expect(batch_.sym_eq(other.batch_)), op_,
+              ": all offsets must describe one batch size, but got ", batch_, " and ", other.batch_,
+              " sequences");
 }
 
 std::vector<int64_t> Sequences::pair_offsets(const Sequences& other, const SymInt& cells) const {
@@ -42,16 +46,22 @@ std::vector<int64_t> Sequences::pair_offsets(const Sequences& other, const SymIn
   std::vector<int64_t> result(offsets_.size());
   for (int64_t i = 0; i < count(); ++i) {
     int64_t size = 0;
-    const bool overflows = __builtin_mul_overflow(length(i), other.length(i), &size) || __builtin_add_overflow(result[i], size, &result[i + 1]);
-    TORCH_CHECK(!overflows, op_, ": the products of the lengths overflow a tensor's size at sequence ", i);
+    const bool overflows = __builtin_mul_overflow(length(i), other.length(i), &size) ||
+                           __builtin_add_overflow(result[i], size, &result[i + 1]);
+    TORCH_CHECK(!overflows, op_,
+                ": the products of the lengths overflow a tensor's size at sequence ", i);
   }
-  TORCH_CHECK(result.back() == cells, op_, ": the products of the lengths add up to ", result.back(), " cells, but got ", cells);
+  TORCH_CHECK(result.back() == cells, op_, ": the products of the lengths add up to ",
+              result.back(), " cells, but got ", cells);
   return result;
 }
 
 void Sequences::require_at_least(int64_t least) const {
   for (int64_t i = 0; i < count(); ++i) {
-    TORCH_CHECK_INDEX(length(i) >= least, op_, ": ", least == 1 ? "no sequence may be empty" : c10::str("every length must be at least ", least), ", but sequence ", i, " has length ", length(i));
+    TORCH_CHECK_INDEX(
+        length(i) >= least, op_, ": ",
+        least == 1 ? "no sequence may be empty" : c10::str("every length must be at least ", least),
+        ", but sequence ", i, " has length ", length(i));
   }
 }
 
@@ -79,25 +89,34 @@ Tensor Sequences::fill_rows(const Tensor& out, c10::function_ref<Tensor(int64_t)
   return out;
 }
 
-void check_dense(std::string_view op, std::string_view name, const Tensor& tensor, int64_t least_rank) {
+void check_dense(std::string_view op, std::string_view name, const Tensor& tensor,
+                 int64_t least_rank) {
   TORCH_CHECK(tensor.defined(), op, ": ", name, " must be a tensor, but got None");
-  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(), op, ": ", name, " must be a plain dense tensor, but got a ", tensor.toString());
-  TORCH_CHECK(tensor.dim() >= least_rank, op, ": ", name, " must have at least ", least_rank, " dims, but got shape ", tensor.sym_sizes());
+  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(), op,
+              ": ", name, " must be a plain dense tensor, but got a ", tensor.toString());
+  TORCH_CHECK(tensor.dim() >= least_rank, op, ": ", name, " must have at least ", least_rank,
+              " dims, but got shape ", tensor.sym_sizes());
 }
 
 void check_floating(std::string_view op, const Tensor& values) {
-  TORCH_CHECK(values.is_floating_point(), op, ": values must be floating point, but got ", values.scalar_type());
+  TORCH_CHECK(values.is_floating_point(), op, ": values must be floating point, but got ",
+              values.scalar_type());
 }
 
-void check_matches(std::string_view op, std::string_view name, const Tensor& tensor, SymIntArrayRef shape, const Tensor& like) {
+void check_matches(std::string_view op, std::string_view name, const Tensor& tensor,
+                   SymIntArrayRef shape, const Tensor& like) {
   check_dense(op, name, tensor, 0);
-  TORCH_CHECK(expect(c10::sym_equals(tensor.sym_sizes(), shape)), op, ": ", name, " must have shape ", shape, ", but got ", tensor.sym_sizes());
-  TORCH_CHECK(tensor.scalar_type() == like.scalar_type(), op, ": ", name, " must have dtype ", like.scalar_type(), ", but got ", tensor.scalar_type());
-  TORCH_CHECK(tensor.device() == like.device(), op, ": ", name, " must be on device ", like.device(), ", but got ", tensor.device());
+  TORCH_CHECK(expect(c10::sym_equals(tensor.sym_sizes(), shape)), op, ": ", name,
+              " must have shape ", shape, ", but got ", tensor.sym_sizes());
+  TORCH_CHECK(tensor.scalar_type() == like.scalar_type(), op, ": ", name, " must have dtype ",
+              like.scalar_type(), ", but got ", tensor.scalar_type());
+  TORCH_CHECK(tensor.device() == like.device(), op, ": ", name, " must be on device ",
+              like.device(), ", but got ", tensor.device());
 }
 
 Tensor new_rows(const Tensor& like, SymIntArrayRef leading, std::optional<at::ScalarType> dtype) {
-  return at::empty_symint(concat(leading, like.sym_sizes().slice(1)), like.options().dtype(dtype.value_or(like.scalar_type())));
+  return at::empty_symint(concat(leading, like.sym_sizes().slice(1)),
+                          like.options().dtype(dtype.value_or(like.scalar_type())));
 }
 
 bool has_copy_kernel(const Tensor& tensor) {
@@ -106,11 +125,13 @@ bool has_copy_kernel(const Tensor& tensor) {
 
 bool has_floating_kernel(const Tensor& tensor) {
   const at::ScalarType dtype = tensor.scalar_type();
-  return has_copy_kernel(tensor) && (dtype == at::kFloat || dtype == at::kDouble || dtype == at::kBFloat16 || dtype == at::kHalf);
+  return has_copy_kernel(tensor) && (dtype == at::kFloat || dtype == at::kDouble ||
+                                     dtype == at::kBFloat16 || dtype == at::kHalf);
 }
 
 bool has_kernel(const Tensor& tensor) {
-  const bool fits_int64 = at::isIntegralType(tensor.scalar_type(), true) && tensor.scalar_type() != at::kUInt64;
+  const bool fits_int64 =
+      at::isIntegralType(tensor.scalar_type(), true) && tensor.scalar_type() != at::kUInt64;
   return has_floating_kernel(tensor) || (has_copy_kernel(tensor) && fits_int64);
 }
 

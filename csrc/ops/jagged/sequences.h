@@ -23,7 +23,9 @@ class Sequences {
   int64_t count() const { return std::ssize(offsets_) - 1; }
   const int64_t* offsets() const { return offsets_.data(); }
   int64_t length(int64_t i) const { return offsets_[i + 1] - offsets_[i]; }
-  Tensor slice(const Tensor& values, int64_t i) const { return values.slice(0, offsets_[i], offsets_[i + 1]); }
+  Tensor slice(const Tensor& values, int64_t i) const {
+    return values.slice(0, offsets_[i], offsets_[i + 1]);
+  }
   Tensor lengths(at::Device device) const { return lengths_of(host_).to(device); }
   void require_at_least(int64_t length) const;
 
@@ -42,13 +44,16 @@ class Sequences {
   std::span<const int64_t> offsets_;
 };
 
-void check_dense(std::string_view op, std::string_view name, const Tensor& tensor, int64_t least_rank = 1);
+void check_dense(std::string_view op, std::string_view name, const Tensor& tensor,
+                 int64_t least_rank = 1);
 void check_floating(std::string_view op, const Tensor& values);
 // `tensor` has the given shape, and the dtype and device of `like`.
-void check_matches(std::string_view op, std::string_view name, const Tensor& tensor, SymIntArrayRef shape, const Tensor& like);
+void check_matches(std::string_view op, std::string_view name, const Tensor& tensor,
+                   SymIntArrayRef shape, const Tensor& like);
 
 // An uninitialised, contiguous tensor shaped like `like` but for its first dims.
-Tensor new_rows(const Tensor& like, SymIntArrayRef leading, std::optional<at::ScalarType> dtype = std::nullopt);
+Tensor new_rows(const Tensor& like, SymIntArrayRef leading,
+                std::optional<at::ScalarType> dtype = std::nullopt);
 inline Tensor new_like(const Tensor& like, std::optional<at::ScalarType> dtype = std::nullopt) {
   return new_rows(like, {like.sym_size(0)}, dtype);
 }

@@ -16,10 +16,12 @@ Tensor softmax(const Tensor& values, const Tensor& offsets) {
   }
   if (!has_floating_kernel(values)) {
     return sequences.fill_sequences(out, [&](int64_t i) {
-      return kLog ? sequences.slice(values, i).log_softmax(0) : sequences.slice(values, i).softmax(0);
+      return kLog ? sequences.slice(values, i).log_softmax(0)
+                  : sequences.slice(values, i).softmax(0);
     });
   }
-  kernels::cpu::vector_kernels().softmax(sequences.rows(values), kLog, values.contiguous().const_data_ptr(), out.data_ptr());
+  kernels::cpu::vector_kernels().softmax(sequences.rows(values), kLog,
+                                         values.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 
@@ -42,13 +44,16 @@ Tensor backward(const Tensor& grad, const Tensor& output, const Tensor& offsets,
   if (!has_floating_kernel(output)) {
     return out.copy_(unfused_backward(grad, output, offsets, log));
   }
-  kernels::cpu::vector_kernels().softmax_backward(sequences.rows(output), log, grad.contiguous().const_data_ptr(), output.contiguous().const_data_ptr(), out.data_ptr());
+  kernels::cpu::vector_kernels().softmax_backward(
+      sequences.rows(output), log, grad.contiguous().const_data_ptr(),
+      output.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 
 template <bool kLog>
 Gradients derivative(const Recorded& r) {
-  return {at::GradMode::is_enabled() ? unfused_backward(r.grad, r.results[0], r[1], kLog) : prim::softmax_backward(r.grad, r.results[0], r[1], kLog)};
+  return {at::GradMode::is_enabled() ? unfused_backward(r.grad, r.results[0], r[1], kLog)
+                                     : prim::softmax_backward(r.grad, r.results[0], r[1], kLog)};
 }
 
 } // namespace
@@ -57,7 +62,8 @@ TORCH_LIBRARY_FRAGMENT(jagged, m) {
   const char* signature = "(Tensor values, Tensor offsets) -> Tensor";
   define(m, prim::softmax, signature, softmax<false>, {derivative<false>, Keep::Results});
   define(m, prim::log_softmax, signature, softmax<true>, {derivative<true>, Keep::Results});
-  define(m, prim::softmax_backward, "(Tensor grad, Tensor output, Tensor offsets, bool log) -> Tensor", backward);
+  define(m, prim::softmax_backward,
+         "(Tensor grad, Tensor output, Tensor offsets, bool log) -> Tensor", backward);
 }
 
 } // namespace jagged

@@ -27,18 +27,23 @@ class Worker {
     // Rows of one head lie far apart and collide in the cache. A copy pays if they are read often.
     const bool copy = task.query.size() > 2 * kQueryBlock;
     const int64_t seen = std::max<int64_t>(sequence.visible(task.query).end, 0);
-    const auto keys = readable(seen, problem_.head_size, sequence.key_rows(problem_.key, key_head), keys_, copy);
-    const auto values = readable(
-        seen, problem_.value_size, sequence.key_rows(problem_.value, key_head), values_, copy || problem_.value_size % kLanes<T> != 0);
-    for_each_block(task.query, sequence.query_block(), [&](Range query) { attend(sequence, head, query, keys, values); });
+    const auto keys =
+        readable(seen, problem_.head_size, sequence.key_rows(problem_.key, key_head), keys_, copy);
+    const auto values =
+        readable(seen, problem_.value_size, sequence.key_rows(problem_.value, key_head), values_,
+                 copy || problem_.value_size % kLanes<T> != 0);
+    for_each_block(task.query, sequence.query_block(),
+                   [&](Range query) { attend(sequence, head, query, keys, values); });
   }
 
  private:
-  void attend(const Sequence<T>& sequence, int64_t head, Range query, Tile<const A> keys, Tile<const A> values) {
+  void attend(const Sequence<T>& sequence, int64_t head, Range query, Tile<const A> keys,
+              Tile<const A> values) {
     const int64_t count = query.size();
     const int64_t width = round_up(problem_.value_size, kLanes<T>);
     const auto rows = sequence.query_rows(problem_.query, head).from(query.begin);
-    const Tile<A> queries = pack(problem_.head_size, count, rows.transposed(), queries_, static_cast<A>(problem_.scale));
+    const Tile<A> queries = pack(problem_.head_size, count, rows.transposed(), queries_,
+                                 static_cast<A>(problem_.scale));
     const Tile<A> weights = weights_.tile(kKeyBlock, count);
     const Tile<A> sums = sums_.tile(count, width);
     peak_.fill(std::numeric_limits<A>::lowest());
@@ -56,7 +61,8 @@ class Worker {
           unpack<A>(1, width, sums.from(q), sums.from(q), decay_[q]);
         }
       }
-      gemm<A>(count, width, key.size(), weights.transposed(), values.from(key.begin), sums, started);
+      gemm<A>(count, width, key.size(), weights.transposed(), values.from(key.begin), sums,
+              started);
       started = true;
     });
     if (!started) {
@@ -82,7 +88,9 @@ class Worker {
     std::array<V, N> total;
     unroll<N>([&](auto i) { peak[i] = fetch(&peak_[q + i * kLanes<T>]); });
     for (int64_t k = 0; k < keys; ++k) {
-      unroll<N>([&](auto i) { peak[i] = at::vec::clamp_min(peak[i], fetch(tile.row(k) + q + i * kLanes<T>)); });
+      unroll<N>([&](auto i) {
+        peak[i] = at::vec::clamp_min(peak[i], fetch(tile.row(k) + q + i * kLanes<T>));
+      });
     }
     unroll<N>([&](auto i) {
       const int64_t lane = q + i * kLanes<T>;
@@ -121,7 +129,8 @@ class Worker {
     for (int64_t q = 0; q < count; ++q) {
       const int64_t slot = first_slot + q * problem_.heads;
       static_cast<A*>(problem_.logsumexp)[slot] = peak_[q];
-      unpack<T>(1, problem_.value_size, sums.from(q), {static_cast<T*>(problem_.output) + slot * problem_.value_size, 0}, total_[q]);
+      unpack<T>(1, problem_.value_size, sums.from(q),
+                {static_cast<T*>(problem_.output) + slot * problem_.value_size, 0}, total_[q]);
     }
   }
 
@@ -148,7 +157,8 @@ void forward(const Attention& problem) {
   }
   queue.run([&] {
     Worker<T> worker(problem);
-    queue.drain([&](int64_t task) { worker.run(tasks[task / problem.heads], task % problem.heads); });
+    queue.drain(
+        [&](int64_t task) { worker.run(tasks[task / problem.heads], task % problem.heads); });
   });
 }
 

@@ -31,21 +31,26 @@ class Worker {
     const int64_t size = problem_.head_size;
     const int64_t value_size = problem_.value_size;
     const bool copy = sequence.queries > kQueryBlock;
-    keys_ = readable(sequence.keys, size, sequence.key_rows(problem_.key, key_head), key_scratch_, copy || size != key_width_);
-    values_ = readable(sequence.keys, value_size, sequence.key_rows(problem_.value, key_head), value_scratch_, copy);
+    keys_ = readable(sequence.keys, size, sequence.key_rows(problem_.key, key_head), key_scratch_,
+                     copy || size != key_width_);
+    values_ = readable(sequence.keys, value_size, sequence.key_rows(problem_.value, key_head),
+                       value_scratch_, copy);
     key_sums_ = zeros(key_sum_scratch_, task.key.size(), key_width_);
     value_sums_ = zeros(value_sum_scratch_, task.key.size(), value_width_);
 
     const int64_t group = problem_.heads / problem_.key_heads;
     const Range swept = task.key.empty() ? task.query : Range{0, sequence.queries};
     for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
-      for_each_block(swept, sequence.query_block(), [&](Range query) { sweep(sequence, task, head, query); });
+      for_each_block(swept, sequence.query_block(),
+                     [&](Range query) { sweep(sequence, task, head, query); });
     }
 
     const int64_t first = sequence.first_key + task.key.begin;
     const auto scale = static_cast<A>(problem_.scale);
-    unpack<T>(task.key.size(), size, key_sums_, result(gradients_.key, first, key_head, problem_.key_heads, size), scale);
-    unpack<T>(task.key.size(), value_size, value_sums_, result(gradients_.value, first, key_head, problem_.key_heads, value_size));
+    unpack<T>(task.key.size(), size, key_sums_,
+              result(gradients_.key, first, key_head, problem_.key_heads, size), scale);
+    unpack<T>(task.key.size(), value_size, value_sums_,
+              result(gradients_.value, first, key_head, problem_.key_heads, value_size));
   }
 
  private:
@@ -79,7 +84,8 @@ class Worker {
     const Tile<const A> grads = pack(count, value_size, grad_rows, grad_scratch_);
     const Tile<A> query_lanes = pack(size, count, queries.transposed(), query_lane_scratch_, scale);
     const Tile<A> grad_lanes = pack(value_size, count, grads.transposed(), grad_lane_scratch_);
-    read_forward_results((sequence.first_query + query.begin) * problem_.heads + head, count, grads);
+    read_forward_results((sequence.first_query + query.begin) * problem_.heads + head, count,
+                         grads);
 
     const Tile<A> weights = weight_scratch_.tile(kKeyBlock, count);
     const Tile<A> slopes = slope_scratch_.tile(kKeyBlock, count);
@@ -87,7 +93,8 @@ class Worker {
     const Tile<A> query_sums = zeros(query_sum_scratch_, count, key_width_);
     for_each_block(seen, kKeyBlock, [&](Range key) {
       sequence.score(head, query, key, query_lanes, keys_, weights);
-      gemm<A>(key.size(), slopes.row_stride, value_size, values_.from(key.begin), grad_lanes, slopes, false);
+      gemm<A>(key.size(), slopes.row_stride, value_size, values_.from(key.begin), grad_lanes,
+              slopes, false);
       if (problem_.dropout > 0) {
         sequence.dropout_factors(head, query, key, factors);
         differentiate<true>(key.size(), weights, slopes, factors);
@@ -100,11 +107,15 @@ class Worker {
         gemm<A>(key.size(), key_width_, count, slopes, queries, key_sums_.from(row), true);
       }
       if (wants_queries) {
-        gemm<A>(count, key_width_, key.size(), slopes.transposed(), keys_.from(key.begin), query_sums, true);
+        gemm<A>(count, key_width_, key.size(), slopes.transposed(), keys_.from(key.begin),
+                query_sums, true);
       }
     });
     if (wants_queries) {
-      unpack<T>(count, size, query_sums, result(gradients_.query, sequence.first_query + query.begin, head, problem_.heads, size), scale);
+      unpack<T>(
+          count, size, query_sums,
+          result(gradients_.query, sequence.first_query + query.begin, head, problem_.heads, size),
+          scale);
     }
   }
 
@@ -139,7 +150,8 @@ class Worker {
       for (int64_t i = q; i < keys * stride; i += stride) {
         const V weight = exp_negative(fetch(weights.data + i) - logsumexp);
         const V slope = fetch(slopes.data + i);
-        store(slopes.data + i, weight * ((kDropout ? slope * fetch(factors.data + i) : slope) - overlap));
+        store(slopes.data + i,
+              weight * ((kDropout ? slope * fetch(factors.data + i) : slope) - overlap));
         store(weights.data + i, kDropout ? weight * fetch(factors.data + i) : weight);
       }
     }
@@ -151,7 +163,8 @@ class Worker {
   Tile<const A> keys_{}, values_{};
   Tile<A> key_sums_{}, value_sums_{};
   Scratch<A> key_scratch_, value_scratch_, key_sum_scratch_, value_sum_scratch_;
-  Scratch<A> query_scratch_, grad_scratch_, query_lane_scratch_, grad_lane_scratch_, query_sum_scratch_;
+  Scratch<A> query_scratch_, grad_scratch_, query_lane_scratch_, grad_lane_scratch_,
+      query_sum_scratch_;
   Scratch<A> weight_scratch_, slope_scratch_, factor_scratch_;
   alignas(64) std::array<A, kQueryBlock> logsumexp_{}, overlap_{};
 };
@@ -160,7 +173,8 @@ template <class T>
 void backward(const Attention& problem, const AttentionGradients& gradients) {
   const auto cost_of = [&](int64_t i) {
     const Sequence<T> sequence(problem, i);
-    return sequence.cost({0, sequence.queries}) * 3 * (problem.head_size + problem.value_size) * (problem.heads / problem.key_heads);
+    return sequence.cost({0, sequence.queries}) * 3 * (problem.head_size + problem.value_size) *
+           (problem.heads / problem.key_heads);
   };
   double total = 0;
   for (int64_t i = 0; i < problem.batch; ++i) {
@@ -188,12 +202,16 @@ void backward(const Attention& problem, const AttentionGradients& gradients) {
       add({i, queries, keys}, cost);
       continue;
     }
-    for_each_block(queries, kPart, [&](Range part) { add({i, part, {0, 0}}, cost / queries.end * part.size()); });
-    for_each_block(keys, kPart, [&](Range part) { add({i, {0, 0}, part}, cost / keys.end * part.size()); });
+    for_each_block(queries, kPart,
+                   [&](Range part) { add({i, part, {0, 0}}, cost / queries.end * part.size()); });
+    for_each_block(keys, kPart,
+                   [&](Range part) { add({i, {0, 0}, part}, cost / keys.end * part.size()); });
   }
   queue.run([&] {
     Worker<T> worker(problem, gradients);
-    queue.drain([&](int64_t task) { worker.run(tasks[task / problem.key_heads], task % problem.key_heads); });
+    queue.drain([&](int64_t task) {
+      worker.run(tasks[task / problem.key_heads], task % problem.key_heads);
+    });
   });
 }
 

@@ -36,8 +36,12 @@ class Sequence {
         lowest_((problem.align_end ? keys - queries : 0) - problem.left),
         highest_((problem.align_end ? keys - queries : 0) + problem.right) {}
 
-  Tile<const T> query_rows(const Heads& all, int64_t head) const { return rows_of(all, first_query, head); }
-  Tile<const T> key_rows(const Heads& all, int64_t head) const { return rows_of(all, first_key, head); }
+  Tile<const T> query_rows(const Heads& all, int64_t head) const {
+    return rows_of(all, first_query, head);
+  }
+  Tile<const T> key_rows(const Heads& all, int64_t head) const {
+    return rows_of(all, first_key, head);
+  }
 
   // Narrow blocks follow the edge of a mask closely, which saves most in short sequences.
   int64_t query_block() const {
@@ -51,12 +55,16 @@ class Sequence {
   }
 
   // Multiply-adds of one head, for each feature.
-  int64_t cost(Range query) const { return round_up(query.size(), kLanes<T>) * std::max<int64_t>(visible(query).size(), 1); }
+  int64_t cost(Range query) const {
+    return round_up(query.size(), kLanes<T>) * std::max<int64_t>(visible(query).size(), 1);
+  }
 
   // `scaled_queries` is (head_size, queries), and `key_tile` starts at the sequence's first key.
-  void score(int64_t head, Range query, Range key, Tile<const A> scaled_queries, Tile<const A> key_tile, Tile<A> scores) const {
+  void score(int64_t head, Range query, Range key, Tile<const A> scaled_queries,
+             Tile<const A> key_tile, Tile<A> scores) const {
     const int64_t lanes = round_up(query.size(), kLanes<T>);
-    gemm<A>(key.size(), lanes, problem_.head_size, key_tile.from(key.begin), scaled_queries, scores, false);
+    gemm<A>(key.size(), lanes, problem_.head_size, key_tile.from(key.begin), scaled_queries, scores,
+            false);
     if (problem_.bias != nullptr) {
       add_bias(head, query, key, scores);
     }
@@ -65,8 +73,8 @@ class Sequence {
     }
   }
 
-  // Fills `factors` with 0 for a dropped weight and 1 / (1 - p) for a kept one. The choice is a hash
-  // of the seed and the position, so the backward pass can make it again.
+  // Fills `factors` with 0 for a dropped weight and 1 / (1 - p) for a kept one. The choice is a
+  // hash of the seed and the position, so the backward pass can make it again.
   void dropout_factors(int64_t head, Range query, Range key, Tile<A> factors) const {
     const auto threshold = static_cast<int32_t>(problem_.dropout * (1 << 24));
     const A kept = problem_.dropout < 1 ? static_cast<A>(1 / (1 - problem_.dropout)) : 0;
@@ -88,7 +96,8 @@ class Sequence {
 
  private:
   static Tile<const T> rows_of(const Heads& all, int64_t first, int64_t head) {
-    return {static_cast<const T*>(all.data) + first * all.row_stride + head * all.head_stride, all.row_stride};
+    return {static_cast<const T*>(all.data) + first * all.row_stride + head * all.head_stride,
+            all.row_stride};
   }
 
   // SplitMix64, at the given step from the seed.
@@ -100,7 +109,8 @@ class Sequence {
   }
 
   void add_bias(int64_t head, Range query, Range key, Tile<A> scores) const {
-    const A* bias = static_cast<const A*>(problem_.bias) + head * problem_.bias_head_stride + key.begin;
+    const A* bias =
+        static_cast<const A*>(problem_.bias) + head * problem_.bias_head_stride + key.begin;
     const bool pairwise = problem_.pair_offsets != nullptr;
     bias += pairwise ? problem_.pair_offsets[index_] + query.begin * keys : first_key;
     for (int64_t k = 0; k < key.size(); ++k) {

@@ -21,8 +21,8 @@ std::byte* row_of(void* data, int64_t row, int64_t width) {
   return static_cast<std::byte*>(data) + row * width;
 }
 
-// For ranges of a few kilobytes memcpy turns to `rep movsb`, which on some CPUs is at half the speed
-// of this loop.
+// For ranges of a few kilobytes memcpy turns to `rep movsb`, which on some CPUs is at half the
+// speed of this loop.
 void copy_bytes(std::byte* to, const std::byte* from, int64_t size) {
   using Block = char __attribute__((vector_size(32), aligned(1), may_alias));
   constexpr int64_t kStep = 2 * sizeof(Block);
@@ -88,7 +88,8 @@ void take_ranges(const Rows& rows, const int64_t* starts, const void* source, vo
   });
 }
 
-void put_ranges(const Rows& rows, const int64_t* starts, const void* x, const void* filler, int64_t out_rows, void* out) {
+void put_ranges(const Rows& rows, const int64_t* starts, const void* x, const void* filler,
+                int64_t out_rows, void* out) {
   const int64_t width = rows.width;
   const std::byte* fill = row_of(filler, 0, width);
   const bool zero = std::all_of(fill, fill + width, [](std::byte b) { return b == std::byte{0}; });
@@ -102,7 +103,8 @@ void put_ranges(const Rows& rows, const int64_t* starts, const void* x, const vo
       row = std::max(row, stop);
     };
     const auto range_end = [&](int64_t i) { return starts[i] + rows.length(i); };
-    for (int64_t i = first_at(rows.batch, row + 1, range_end); i < rows.batch && starts[i] < end; ++i) {
+    for (int64_t i = first_at(rows.batch, row + 1, range_end); i < rows.batch && starts[i] < end;
+         ++i) {
       fill_to(starts[i]);
       const int64_t count = std::min(range_end(i), end) - row;
       if (count > 0) {

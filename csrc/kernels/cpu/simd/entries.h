@@ -15,7 +15,8 @@ void matmul(const GroupedMatmul&);
 void attention(const Attention&);
 void attention_backward(const Attention&, const AttentionGradients&);
 void take_ranges(const Rows&, const int64_t* starts, const void* source, void* out);
-void put_ranges(const Rows&, const int64_t* starts, const void* x, const void* filler, int64_t out_rows, void* out);
+void put_ranges(const Rows&, const int64_t* starts, const void* x, const void* filler,
+                int64_t out_rows, void* out);
 void broadcast(const Rows&, const void* source, void* out);
 void interleave(const Rows&, std::span<const Piece> pieces, void* out);
 

@@ -16,7 +16,8 @@ struct Task {
 };
 
 template <class T>
-Tile<T> tile_of(const Matrices& all, int64_t sequence, int64_t head, int64_t rows, int64_t columns) {
+Tile<T> tile_of(const Matrices& all, int64_t sequence, int64_t head, int64_t rows,
+                int64_t columns) {
   const auto [start, row_stride, column_stride] = all.place(sequence, rows, columns);
   return {static_cast<T*>(all.data) + start + head * all.head_stride, row_stride, column_stride};
 }
@@ -33,13 +34,10 @@ class Worker {
     const int64_t m = problem_.m.of(i);
     const int64_t n = problem_.n.of(i);
     const int64_t k = problem_.k.of(i);
-    multiply(
-        std::min(kRows, m - task.row),
-        std::min(kColumns, n - task.column),
-        k,
-        tile_of<const T>(problem_.a, i, head, m, k).from(task.row),
-        tile_of<const T>(problem_.b, i, head, k, n).from(0, task.column),
-        tile_of<T>(problem_.c, i, head, m, n).from(task.row, task.column));
+    multiply(std::min(kRows, m - task.row), std::min(kColumns, n - task.column), k,
+             tile_of<const T>(problem_.a, i, head, m, k).from(task.row),
+             tile_of<const T>(problem_.b, i, head, k, n).from(0, task.column),
+             tile_of<T>(problem_.c, i, head, m, n).from(task.row, task.column));
   }
 
  private:
@@ -50,13 +48,16 @@ class Worker {
     // Partial vectors are slow to store, so those sums are gathered in scratch, as half types' are.
     const bool direct = !kIsHalf<T> && n % kLanes<T> == 0;
     const bool copy_b = !direct || b.column_stride != 1 || (m > 48 && b.row_stride > 2 * kColumns);
-    const Tile<A> sums = direct ? Tile<A>{reinterpret_cast<A*>(c.data), c.row_stride} : c_.tile(m, n);
+    const Tile<A> sums =
+        direct ? Tile<A>{reinterpret_cast<A*>(c.data), c.row_stride} : c_.tile(m, n);
     for (int64_t done = 0; done < std::max<int64_t>(k, 1); done += kDepth) {
       const int64_t depth = std::min(kDepth, k - done);
-      const Tile<const A> left = a.column_stride == 1
-          ? readable(m, depth, a.from(0, done), a_, false)
-          : readable(depth, m, a.transposed().from(done), a_, false).transposed();
-      gemm<A>(m, round_up(n, kLanes<T>), depth, left, readable(depth, n, b.from(done), b_, copy_b), sums, done > 0);
+      const Tile<const A> left =
+          a.column_stride == 1
+              ? readable(m, depth, a.from(0, done), a_, false)
+              : readable(depth, m, a.transposed().from(done), a_, false).transposed();
+      gemm<A>(m, round_up(n, kLanes<T>), depth, left, readable(depth, n, b.from(done), b_, copy_b),
+              sums, done > 0);
     }
     if (!direct) {
       unpack<T>(m, n, sums, c);
@@ -71,10 +72,14 @@ class Worker {
       std::array<Vec<T>, 2> sums{Vec<T>(0), Vec<T>(0)};
       int64_t i = 0;
       for (; i + 2 * kLanes<T> <= k; i += 2 * kLanes<T>) {
-        unroll<2>([&](auto s) { sums[s] = at::vec::fmadd(fetch(row + i + s * kLanes<T>), fetch(vector + i + s * kLanes<T>), sums[s]); });
+        unroll<2>([&](auto s) {
+          sums[s] = at::vec::fmadd(fetch(row + i + s * kLanes<T>),
+                                   fetch(vector + i + s * kLanes<T>), sums[s]);
+        });
       }
       for (; i < k; i += kLanes<T>) {
-        sums[0] = at::vec::fmadd(fetch(row + i, std::min(kLanes<T>, k - i)), fetch(vector + i), sums[0]);
+        sums[0] =
+            at::vec::fmadd(fetch(row + i, std::min(kLanes<T>, k - i)), fetch(vector + i), sums[0]);
       }
       *c.row(r) = at::vec::vec_reduce_all<A>(std::plus{}, sums[0] + sums[1]);
     }
@@ -96,7 +101,8 @@ void matmul(const GroupedMatmul& problem) {
       for (int64_t column = 0; column < n; column += kColumns) {
         tasks.push_back({i, row, column});
         for (int64_t head = 0; head < problem.heads; ++head) {
-          queue.add(std::min(kRows, m - row) * std::min(kColumns, round_up(n - column, 8)) * (problem.k.of(i) + 8));
+          queue.add(std::min(kRows, m - row) * std::min(kColumns, round_up(n - column, 8)) *
+                    (problem.k.of(i) + 8));
         }
       }
     }
@@ -104,7 +110,8 @@ void matmul(const GroupedMatmul& problem) {
   with_floating_type(problem.dtype, [&]<class T>() {
     queue.run([&] {
       Worker<T> worker(problem);
-      queue.drain([&](int64_t task) { worker.run(tasks[task / problem.heads], task % problem.heads); });
+      queue.drain(
+          [&](int64_t task) { worker.run(tasks[task / problem.heads], task % problem.heads); });
     });
   });
 }

@@ -16,9 +16,10 @@ struct Moments {
   Vec<T> scale;
 
   // Two passes: the mean of squares less the squared mean would cancel when the mean is large.
-  Moments(const Run<T>& run, bool centred, double eps, const T* x)
+  Moments(const Run<T>& run, bool centred, double eps, const T* x, T* result)
       : mean(centred ? mean_of(run, [=](auto at) { return at.read(x); }) : Vec<T>(0)) {
-    const Vec<T> variance = mean_of(run, [x, mean = mean](auto at) {
+    const Vec<T> variance = mean_of(run, [x, result, mean = mean](auto at) {
+      __builtin_prefetch(result + at.element, 1); // this pass is in cache, so memory is idle
       const Vec<T> distance = at.read(x) - mean;
       return distance * distance;
     });
@@ -31,7 +32,7 @@ struct Moments {
 template <class T>
 void forward(const Rows& rows, bool centred, double eps, const T* x, T* y) {
   for_each_run<T>(rows, [=](const Run<T>& run) {
-    const Moments<T> moments(run, centred, eps, x);
+    const Moments<T> moments(run, centred, eps, x, y);
     run.each([=](auto at) { at.write(y, moments.normalise(at.read(x))); });
   });
 }
@@ -39,9 +40,10 @@ void forward(const Rows& rows, bool centred, double eps, const T* x, T* y) {
 template <class T>
 void backward(const Rows& rows, bool centred, double eps, const T* dy, const T* x, T* dx) {
   for_each_run<T>(rows, [=](const Run<T>& run) {
-    const Moments<T> moments(run, centred, eps, x);
+    const Moments<T> moments(run, centred, eps, x, dx);
     const Vec<T> shift = centred ? mean_of(run, [=](auto at) { return at.read(dy); }) : Vec<T>(0);
-    const Vec<T> slope = mean_of(run, [=](auto at) { return at.read(dy) * moments.normalise(at.read(x)); });
+    const Vec<T> slope =
+        mean_of(run, [=](auto at) { return at.read(dy) * moments.normalise(at.read(x)); });
     run.each([=](auto at) {
       at.write(dx, (at.read(dy) - shift - moments.normalise(at.read(x)) * slope) * moments.scale);
     });
@@ -56,9 +58,11 @@ void norm(const Rows& rows, bool centred, double eps, const void* x, void* y) {
   });
 }
 
-void norm_backward(const Rows& rows, bool centred, double eps, const void* dy, const void* x, void* dx) {
+void norm_backward(const Rows& rows, bool centred, double eps, const void* dy, const void* x,
+                   void* dx) {
   with_floating_type(rows.dtype, [&]<class T>() {
-    backward(rows, centred, eps, static_cast<const T*>(dy), static_cast<const T*>(x), static_cast<T*>(dx));
+    backward(rows, centred, eps, static_cast<const T*>(dy), static_cast<const T*>(x),
+             static_cast<T*>(dx));
   });
 }
 

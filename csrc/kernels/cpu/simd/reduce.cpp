@@ -27,12 +27,14 @@ void combine_with(const Rows& rows, const T* x, const T* operand, T* y, Op op) {
         store(y + first + k, op(fetch(x + first + k), Vec<T>(other(k, std::true_type{}))));
       }
       for (; k < count; ++k) {
-        y[first + k] = op(static_cast<Acc<T>>(x[first + k]), static_cast<Acc<T>>(other(k, std::false_type{})));
+        y[first + k] =
+            op(static_cast<Acc<T>>(x[first + k]), static_cast<Acc<T>>(other(k, std::false_type{})));
       }
     };
     const T* row = operand + i * width;
     if (width == 1) {
-      return apply(begin, end - begin, [value = static_cast<Acc<T>>(*row)](int64_t, auto) { return value; });
+      return apply(begin, end - begin,
+                   [value = static_cast<Acc<T>>(*row)](int64_t, auto) { return value; });
     }
     for (int64_t r = begin; r < end; ++r) {
       apply(r * width, width, [=](int64_t k, auto whole_vector) {
@@ -50,10 +52,10 @@ void combine_with(const Rows& rows, const T* x, const T* operand, T* y, Op op) {
 
 void reduce(const Rows& rows, Reduction kind, const void* x, void* out) {
   with_any_type(rows.dtype, [&]<class T>() {
-    const auto run = kind == Reduction::Prod ? reduce_with<T, Prod>
-        : kind == Reduction::Max             ? reduce_with<T, Max>
-        : kind == Reduction::Min             ? reduce_with<T, Min>
-                                             : reduce_with<T, Sum>;
+    const auto run = kind == Reduction::Prod  ? reduce_with<T, Prod>
+                     : kind == Reduction::Max ? reduce_with<T, Max>
+                     : kind == Reduction::Min ? reduce_with<T, Min>
+                                              : reduce_with<T, Sum>;
     run(rows, kind == Reduction::Mean, static_cast<const T*>(x), static_cast<T*>(out));
   });
 }
@@ -61,7 +63,8 @@ void reduce(const Rows& rows, Reduction kind, const void* x, void* out) {
 void combine(const Rows& rows, Arithmetic kind, const void* x, const void* operand, void* y) {
   with_floating_type(rows.dtype, [&]<class T>() {
     const auto run = [&](auto op) {
-      combine_with(rows, static_cast<const T*>(x), static_cast<const T*>(operand), static_cast<T*>(y), op);
+      combine_with(rows, static_cast<const T*>(x), static_cast<const T*>(operand),
+                   static_cast<T*>(y), op);
     };
     switch (kind) {
       case Arithmetic::Add:

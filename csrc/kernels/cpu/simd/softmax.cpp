@@ -35,9 +35,11 @@ void forward(const Rows& rows, bool log, const T* x, T* y) {
 template <class T>
 void backward(const Rows& rows, bool log, const T* dy, const T* y, T* dx) {
   for_each_strip<T, kVectors>(rows, [=](const auto& strip) {
-    const auto total = strip.template reduce<Sum>([=](auto at) { return log ? at.read(dy) : at.read(dy) * at.read(y); });
+    const auto total = strip.template reduce<Sum>(
+        [=](auto at) { return log ? at.read(dy) : at.read(dy) * at.read(y); });
     strip.each([=](auto at) {
-      at.write(dx, log ? at.read(dy) - exp_negative(at.read(y)) * at[total] : at.read(y) * (at.read(dy) - at[total]));
+      at.write(dx, log ? at.read(dy) - exp_negative(at.read(y)) * at[total]
+                       : at.read(y) * (at.read(dy) - at[total]));
     });
   });
 }
@@ -45,7 +47,9 @@ void backward(const Rows& rows, bool log, const T* dy, const T* y, T* dx) {
 } // namespace
 
 void softmax(const Rows& rows, bool log, const void* x, void* y) {
-  with_floating_type(rows.dtype, [&]<class T>() { forward(rows, log, static_cast<const T*>(x), static_cast<T*>(y)); });
+  with_floating_type(rows.dtype, [&]<class T>() {
+    forward(rows, log, static_cast<const T*>(x), static_cast<T*>(y));
+  });
 }
 
 void softmax_backward(const Rows& rows, bool log, const void* dy, const void* y, void* dx) {

@@ -24,13 +24,15 @@ struct Prod {
 
 template <class T>
 struct Max {
-  static constexpr Acc<T> kIdentity = std::is_integral_v<T> ? std::numeric_limits<Acc<T>>::lowest() : -kInfinity<T>;
+  static constexpr Acc<T> kIdentity =
+      std::is_integral_v<T> ? std::numeric_limits<Acc<T>>::lowest() : -kInfinity<T>;
   static Vec<T> apply(const Vec<T>& a, const Vec<T>& b) { return at::vec::maximum(a, b); }
 };
 
 template <class T>
 struct Min {
-  static constexpr Acc<T> kIdentity = std::is_integral_v<T> ? std::numeric_limits<Acc<T>>::max() : kInfinity<T>;
+  static constexpr Acc<T> kIdentity =
+      std::is_integral_v<T> ? std::numeric_limits<Acc<T>>::max() : kInfinity<T>;
   static Vec<T> apply(const Vec<T>& a, const Vec<T>& b) { return at::vec::minimum(a, b); }
 };
 
@@ -124,7 +126,9 @@ struct Columns {
       const Columns strip = *this;
       const F body = f;
       for (int64_t row = begin; row < end; ++row) {
-        unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE { body(strip.at(i, strip.first + row * strip.stride)); });
+        unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+          body(strip.at(i, strip.first + row * strip.stride));
+        });
       }
     };
     if (rows <= kGroupSteps) {
@@ -144,7 +148,8 @@ struct Columns {
         State block = State::filled(Op<T>::kIdentity);
         for (const int64_t stop = std::min(end, row + kBlockSteps); row < stop; ++row) {
           unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
-            block.vectors[i] = Op<T>::apply(block.vectors[i], body(strip.at(i, strip.first + row * strip.stride)));
+            block.vectors[i] =
+                Op<T>::apply(block.vectors[i], body(strip.at(i, strip.first + row * strip.stride)));
           });
         }
         total.template merge<Op<T>>(block);
@@ -165,7 +170,8 @@ struct Columns {
   }
 
   template <int I>
-  C10_ALWAYS_INLINE Cursor<T, I, kPartial> at(std::integral_constant<int, I>, int64_t row_start) const {
+  C10_ALWAYS_INLINE Cursor<T, I, kPartial> at(std::integral_constant<int, I>,
+                                              int64_t row_start) const {
     return {row_start + I * kLanes<T>, count};
   }
 };
@@ -196,7 +202,8 @@ struct Run {
     const Vec<T> identity(Op<T>::kIdentity);
     Vec<T> total = identity;
     if (length >= kStep) {
-      const auto wide = bulk().template reduce<Op>([f](auto at) { return f(Cursor<T, 0, false>{at.element, 0}); });
+      const auto wide = bulk().template reduce<Op>(
+          [f](auto at) { return f(Cursor<T, 0, false>{at.element, 0}); });
       unroll<kUnroll>([&](auto i) { total = Op<T>::apply(total, wide.vectors[i]); });
     }
     each_in_tail([&](auto at) {
@@ -228,11 +235,13 @@ struct Run {
 // Calls visit(sequence, first column, end column) to cover all of `rows`. A sequence that is too
 // much for one thread is visited last and alone, where its strips are free to start threads.
 template <class Visit>
-void share_sequences(const Rows& rows, int64_t column_step, int64_t long_length, const Visit& visit) {
+void share_sequences(const Rows& rows, int64_t column_step, int64_t long_length,
+                     const Visit& visit) {
   const int64_t threads = thread_count();
   const bool columns_suffice = threads == 1 || rows.width >= 2 * threads * column_step;
-  const int64_t limit = columns_suffice ? std::numeric_limits<int64_t>::max()
-                                        : std::max(long_length, rows.offsets[rows.batch] / (4 * threads));
+  const int64_t limit = columns_suffice
+                            ? std::numeric_limits<int64_t>::max()
+                            : std::max(long_length, rows.offsets[rows.batch] / (4 * threads));
   std::atomic<bool> any_long = false;
   parallel_columns(rows, column_step, kGrain, [&](int64_t i, int64_t first, int64_t last) {
     if (rows.length(i) <= limit) {
@@ -252,9 +261,10 @@ void share_sequences(const Rows& rows, int64_t column_step, int64_t long_length,
 template <class T, class Body>
 void for_each_run(const Rows& rows, const Body& body) {
   const int64_t width = rows.width;
-  share_sequences(rows, width, kGroupSteps * Run<T>::kStep / width, [&](int64_t i, int64_t, int64_t) {
-    body(Run<T>{rows.offsets[i] * width, rows.length(i) * width, i});
-  });
+  share_sequences(rows, width, kGroupSteps * Run<T>::kStep / width,
+                  [&](int64_t i, int64_t, int64_t) {
+                    body(Run<T>{rows.offsets[i] * width, rows.length(i) * width, i});
+                  });
 }
 
 // Calls body(strip) on strips of up to kWidest vectors, to cover each column of each sequence.
@@ -264,17 +274,19 @@ void for_each_strip(const Rows& rows, const Body& body) {
     return for_each_run<T>(rows, body);
   }
   const int64_t width = rows.width;
-  share_sequences(rows, kWidest * kLanes<T>, kGroupSteps, [&](int64_t i, int64_t column, int64_t last) {
-    const auto visit = [&]<int N, bool kPartial>() {
-      for (; last - column >= (kPartial ? 1 : N * kLanes<T>); column += N * kLanes<T>) {
-        body(Columns<T, N, kPartial>{rows.offsets[i] * width + column, rows.length(i), width, last - column, i * width + column});
-      }
-    };
-    visit.template operator()<kWidest, false>();
-    visit.template operator()<2, false>();
-    visit.template operator()<1, false>();
-    visit.template operator()<1, true>();
-  });
+  share_sequences(
+      rows, kWidest * kLanes<T>, kGroupSteps, [&](int64_t i, int64_t column, int64_t last) {
+        const auto visit = [&]<int N, bool kPartial>() {
+          for (; last - column >= (kPartial ? 1 : N * kLanes<T>); column += N * kLanes<T>) {
+            body(Columns<T, N, kPartial>{rows.offsets[i] * width + column, rows.length(i), width,
+                                         last - column, i * width + column});
+          }
+        };
+        visit.template operator()<kWidest, false>();
+        visit.template operator()<2, false>();
+        visit.template operator()<1, false>();
+        visit.template operator()<1, true>();
+      });
 }
 
 } // namespace jagged::kernels::cpu::CPU_CAPABILITY

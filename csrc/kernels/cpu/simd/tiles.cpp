@@ -38,14 +38,18 @@ C10_ALWAYS_INLINE void block(const Panel<A>& panel, int64_t first_row) {
     unroll<N>([&](auto n) C10_ALWAYS_INLINE_ATTRIBUTE { right[n] = read(b, n); });
     unroll<R>([&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE {
       const Vec<A> left(a[r * a_row]);
-      unroll<N>([&](auto n) C10_ALWAYS_INLINE_ATTRIBUTE { sums[r * N + n] = at::vec::fmadd(left, right[n], sums[r * N + n]); });
+      unroll<N>([&](auto n) C10_ALWAYS_INLINE_ATTRIBUTE {
+        sums[r * N + n] = at::vec::fmadd(left, right[n], sums[r * N + n]);
+      });
     });
   }
   if (panel.accumulate) {
-    unroll<R * N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE { sums[i] = sums[i] + read(c.row(i / N), i % N); });
+    unroll<R * N>(
+        [&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE { sums[i] = sums[i] + read(c.row(i / N), i % N); });
   }
   unroll<R * N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
-    store(c.row(i / N) + i % N * kLanes<A>, sums[i], kPartial && i % N == N - 1 ? lanes : kLanes<A>);
+    store(c.row(i / N) + i % N * kLanes<A>, sums[i],
+          kPartial && i % N == N - 1 ? lanes : kLanes<A>);
   });
 }
 
@@ -69,7 +73,8 @@ void multiply_panel(const Panel<A>& panel) {
 
 // Copies a source whose columns are not adjacent.
 template <class T>
-void gather(int64_t rows, int64_t columns, Tile<const T> source, Tile<Acc<T>> target, Acc<T> scale) {
+void gather(int64_t rows, int64_t columns, Tile<const T> source, Tile<Acc<T>> target,
+            Acc<T> scale) {
   using A = Acc<T>;
   constexpr int kSide = kLanes<T>;
   const int64_t square_rows = source.row_stride == 1 ? rows / kSide * kSide : 0;
@@ -78,9 +83,11 @@ void gather(int64_t rows, int64_t columns, Tile<const T> source, Tile<Acc<T>> ta
     for (int64_t r = 0; r < square_rows; r += kSide) {
       alignas(64) std::array<A, size_t{kSide} * kSide> square;
       unroll<kSide>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
-        store(&square[i * kSide], i < count ? fetch(source.from(r, c + i).data) * Vec<T>(scale) : Vec<T>(0));
+        store(&square[i * kSide],
+              i < count ? fetch(source.from(r, c + i).data) * Vec<T>(scale) : Vec<T>(0));
       });
-      at::vec::transpose_mxn<A, kSide, kSide>(square.data(), kSide, target.row(r) + c, target.row_stride);
+      at::vec::transpose_mxn<A, kSide, kSide>(square.data(), kSide, target.row(r) + c,
+                                              target.row_stride);
     }
     for (int64_t r = square_rows; r < rows; ++r) {
       store(target.row(r) + c, Vec<T>(0));
@@ -94,7 +101,8 @@ void gather(int64_t rows, int64_t columns, Tile<const T> source, Tile<Acc<T>> ta
 } // namespace
 
 template <class A>
-void gemm(int64_t m, int64_t n, int64_t k, Tile<const A> a, Tile<const A> b, Tile<A> c, bool accumulate) {
+void gemm(int64_t m, int64_t n, int64_t k, Tile<const A> a, Tile<const A> b, Tile<A> c,
+          bool accumulate) {
   constexpr int64_t kWidth = kVectors * kLanes<A>;
   Panel<A> panel{m, k, a, b, c, accumulate, n % kLanes<A>};
   for (; n >= kWidth; n -= kWidth, panel.b.data += kWidth, panel.c.data += kWidth) {
@@ -103,13 +111,15 @@ void gemm(int64_t m, int64_t n, int64_t k, Tile<const A> a, Tile<const A> b, Til
   const int64_t vectors = (n + kLanes<A> - 1) / kLanes<A>;
   unroll<kVectors>([&](auto i) {
     if (vectors == i + 1) {
-      (panel.last_lanes == 0 ? multiply_panel<A, i + 1, false> : multiply_panel<A, i + 1, true>)(panel);
+      (panel.last_lanes == 0 ? multiply_panel<A, i + 1, false>
+                             : multiply_panel<A, i + 1, true>)(panel);
     }
   });
 }
 
 template <class T>
-Tile<Acc<T>> pack(int64_t rows, int64_t columns, Tile<const T> source, Scratch<Acc<T>>& scratch, Acc<T> scale) {
+Tile<Acc<T>> pack(int64_t rows, int64_t columns, Tile<const T> source, Scratch<Acc<T>>& scratch,
+                  Acc<T> scale) {
   const Tile<Acc<T>> target = scratch.tile(rows, columns);
   if (source.column_stride != 1 && columns > 1) {
     gather(rows, columns, source, target, scale);
@@ -127,8 +137,10 @@ Tile<Acc<T>> pack(int64_t rows, int64_t columns, Tile<const T> source, Scratch<A
   return target;
 }
 
-template void gemm(int64_t, int64_t, int64_t, Tile<const float>, Tile<const float>, Tile<float>, bool);
-template void gemm(int64_t, int64_t, int64_t, Tile<const double>, Tile<const double>, Tile<double>, bool);
+template void gemm(int64_t, int64_t, int64_t, Tile<const float>, Tile<const float>, Tile<float>,
+                   bool);
+template void gemm(int64_t, int64_t, int64_t, Tile<const double>, Tile<const double>, Tile<double>,
+                   bool);
 template Tile<float> pack(int64_t, int64_t, Tile<const float>, Scratch<float>&, float);
 template Tile<double> pack(int64_t, int64_t, Tile<const double>, Scratch<double>&, double);
 template Tile<float> pack(int64_t, int64_t, Tile<const c10::BFloat16>, Scratch<float>&, float);

@@ -15,7 +15,9 @@ struct Tile {
   int64_t column_stride = 1;
 
   T* row(int64_t r) const { return data + r * row_stride; }
-  Tile from(int64_t r, int64_t column = 0) const { return {row(r) + column * column_stride, row_stride, column_stride}; }
+  Tile from(int64_t r, int64_t column = 0) const {
+    return {row(r) + column * column_stride, row_stride, column_stride};
+  }
   Tile transposed() const { return {data, column_stride, row_stride}; }
   // NOLINTNEXTLINE(google-explicit-constructor): as a pointer converts to a const one
   operator Tile<const T>() const { return {data, row_stride, column_stride}; }
@@ -45,15 +47,18 @@ class Scratch {
 
 // c (m, n) = a (m, k) @ b (k, n), or += when accumulating. b and c have a column stride of 1.
 template <class A>
-void gemm(int64_t m, int64_t n, int64_t k, Tile<const A> a, Tile<const A> b, Tile<A> c, bool accumulate);
+void gemm(int64_t m, int64_t n, int64_t k, Tile<const A> a, Tile<const A> b, Tile<A> c,
+          bool accumulate);
 
 // Copies scale * source into scratch, with zeros after each row up to a whole vector.
 template <class T>
-Tile<Acc<T>> pack(int64_t rows, int64_t columns, Tile<const T> source, Scratch<Acc<T>>& scratch, Acc<T> scale = 1);
+Tile<Acc<T>> pack(int64_t rows, int64_t columns, Tile<const T> source, Scratch<Acc<T>>& scratch,
+                  Acc<T> scale = 1);
 
 // Copies scale * source out of scratch. Both have a column stride of 1.
 template <class T>
-void unpack(int64_t rows, int64_t columns, Tile<const Acc<T>> source, Tile<T> target, Acc<T> scale = 1) {
+void unpack(int64_t rows, int64_t columns, Tile<const Acc<T>> source, Tile<T> target,
+            Acc<T> scale = 1) {
   for (int64_t r = 0; r < rows; ++r) {
     int64_t c = 0;
     for (; c + kLanes<T> <= columns; c += kLanes<T>) {
@@ -67,7 +72,8 @@ void unpack(int64_t rows, int64_t columns, Tile<const Acc<T>> source, Tile<T> ta
 
 // `source` as gemm can read it: in place, unless it needs converting or `copy` is set.
 template <class T>
-Tile<const Acc<T>> readable(int64_t rows, int64_t columns, Tile<const T> source, Scratch<Acc<T>>& scratch, bool copy) {
+Tile<const Acc<T>> readable(int64_t rows, int64_t columns, Tile<const T> source,
+                            Scratch<Acc<T>>& scratch, bool copy) {
   if constexpr (!kIsHalf<T>) {
     if (!copy) {
       return source;

@@ -74,7 +74,8 @@ C10_ALWAYS_INLINE at::vec::Vectorized<A> exp_negative(const at::vec::Vectorized<
   if constexpr (std::is_same_v<A, float>) {
     using V = at::vec::Vectorized<float>;
     using at::vec::fmadd;
-    // Adding kShift rounds to an integer n and leaves n + 127, the exponent of 2^n, in the low bits.
+    // Adding kShift rounds to an integer n and leaves n + 127, the exponent of 2^n, in the low
+    // bits.
     const V kShift(12582912.0F + 127.0F);
     const V kLog2e(1.44269504F);
     const V clamped = at::vec::clamp_min(x, V(-88.0F));
@@ -86,7 +87,8 @@ C10_ALWAYS_INLINE at::vec::Vectorized<A> exp_negative(const at::vec::Vectorized<
     power = fmadd(power, fraction, V(0.240222424F));
     power = fmadd(power, fraction, V(0.693147004F));
     power = fmadd(power, fraction, V(1.0F));
-    return power * at::vec::cast<float>(at::vec::cast<int32_t>(shifted) << at::vec::Vectorized<int32_t>(23));
+    return power * at::vec::cast<float>(at::vec::cast<int32_t>(shifted)
+                                        << at::vec::Vectorized<int32_t>(23));
   }
 #endif
   return x.exp();

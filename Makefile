@@ -1,0 +1,60 @@
+# Every target sets up .venv and builds what it needs, incrementally.
+PYTHON ?= python3
+MAX_JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+export MAX_JOBS
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+BIN := .venv/bin
+BUILD := build/cmake
+CPP_FILES = $(shell find csrc test/cpp -name '*.cpp' -o -name '*.h')
+# torch takes the widest of these that the CPU has, up to the one named.
+CAPABILITIES := default avx2 $(if $(shell grep -sm1 avx512vl /proc/cpuinfo),avx512)
+ON_EACH_ISA = for isa in $(CAPABILITIES); do ATEN_CPU_CAPABILITY=$$isa $(1) --gtest_brief=1 || exit; done
+BUILD_TESTS = $(BIN)/cmake -S . -B $(BUILD) -DJAGGED_TESTS=ON && $(BIN)/cmake --build $(BUILD) -j $(MAX_JOBS) --target
+
+.PHONY: demo test test-large sanitize bench lint format docs build
+
+demo: build
+	$(BIN)/python examples/embed.py
+
+test: build
+	$(BUILD_TESTS) kernel_tests tensor_tests
+	$(call ON_EACH_ISA,$(BUILD)/test/cpp/kernel_tests)
+	$(BUILD)/test/cpp/tensor_tests --gtest_brief=1
+	$(BIN)/pytest -q -m "not large"
+
+test-large: build
+	$(BIN)/pytest -q -m large
+
+# libgomp and torch keep memory until exit, which is no leak of ours.
+sanitize: build
+	$(BUILD_TESTS) sanitized_kernel_tests
+	$(call ON_EACH_ISA,ASAN_OPTIONS=detect_leaks=0 $(BUILD)/test/cpp/sanitized_kernel_tests)
+
+lint: .venv/.requirements .venv/.requirements-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/cmake -S . -B build/lint -G Ninja -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
+	  -DJAGGED_TESTS=ON -DJAGGED_LINT=ON
+	echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(MAX_JOBS) $(BIN)/clang-tidy -p build/lint --quiet
+
+format: .venv/.requirements-lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP_FILES)
+
+docs: build
+	$(BIN)/python tools/operators_page.py > docs/operators.md
+
+build: .venv/.requirements
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	@test -e .venv/.editable || { $(BIN)/pip install -q --no-build-isolation --no-deps -e . && touch .venv/.editable; }
+
+.venv/.%: %.txt | $(BIN)/python
+	$(BIN)/pip install -r $<
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
