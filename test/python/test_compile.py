@@ -1,0 +1,157 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import jagged, offsets_of, sequences, tokens
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nested import nested_tensor_from_jagged
+from torch.utils.flop_counter import FlopCounterMode
+
+WIDTH, VOCABULARY = 8, 11
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv, self.out = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        batch, length, _ = x.shape
+        q, k, v = (t.view(batch, length, 2, -1).transpose(1, 2) for t in self.qkv(self.norm(x)).chunk(3, -1))
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return x + F.gelu(self.out(mixed.transpose(1, 2).reshape(batch, length, WIDTH)))
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.place = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(16, WIDTH)
+        self.block, self.head = Block(), nn.Linear(WIDTH, VOCABULARY)
+        layer = nn.TransformerEncoderLayer(WIDTH, 2, 16, 0.0, batch_first=True)
+        self.stack = nn.TransformerEncoder(layer, 2)
+
+    def encoder(self, ids):
+        return self.stack(self.embed(ids))
+
+    def decoder(self, ids):
+        logits = self.head(self.block(self.embed(ids) + self.place(torch.arange(ids.size(1)))))
+        return F.cross_entropy(logits[:, :-1].reshape(-1, VOCABULARY), ids[:, 1:].reshape(-1))
+
+    def recommender(self, ids):
+        x = self.embed(ids)
+        weights = (x * x[:, -1].unsqueeze(1)).sum(-1, keepdim=True).softmax(1)
+        return self.head((weights * x).sum(1) + x.sum(1) / ids.size(1) + x.amax(1))
+
+
+def outcome(function, inputs, leaves):
+    y = function(*inputs)
+    # A gradient with another layout than the output's, as the compiled backward may get.
+    loss = y.flip(1).sin().sum() if y.is_nested else y.sin().sum()
+    return y.detach(), torch.autograd.grad(loss, leaves, materialize_grads=True, retain_graph=function.__name__ == "eager")
+
+
+def assert_same(function, compiled, inputs, leaves):
+    def eager(*args):
+        return function(*args)
+
+    want = outcome(eager, inputs, leaves)
+    torch.testing.assert_close(outcome(compiled, inputs, leaves), want, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["encoder", "decoder", "recommender"])
+def test_models_need_few_graphs(name):
+    model, counter = Model(), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(getattr(model, name), backend=counter, fullgraph=True)
+    for _ in range(20):
+        lengths = torch.randint(2, 16, (int(torch.randint(2, 9, ())),)).tolist()
+        ids = torch.nested.nested_tensor(tokens(VOCABULARY, lengths), layout=torch.jagged)
+        assert_same(getattr(model, name), compiled, [ids], list(model.parameters()))
+    assert counter.frame_count <= 3
+
+
+def with_writes(x):
+    y = x * 2
+    y[..., :2].mul_(3)
+    y[:, 0] = 1
+    return y
+
+
+PROGRAMS = {
+    "softmax": lambda x: x.softmax(1),
+    "norm": lambda x: F.layer_norm(x, x.shape[1:]),
+    "slice": lambda x: x[:, 1:].cumsum(1),
+    "cat": lambda x: torch.cat([x.mean(1, keepdim=True), x], 1),
+    "expand": lambda x: torch.cat([x.mean(1, keepdim=True).expand_as(x), x], 2),
+    "like": lambda x: torch.ones_like(x) + x.new_zeros(x.shape) + x,
+    "padded": lambda x: x.to_padded_tensor(0.0),
+    "pairs": lambda x: (x @ x.mT.cos()).softmax(2),
+    "view": lambda x: x.mT,
+    "viewed back": lambda x: x.reshape(-1, WIDTH).sin().view(x.shape),
+    "built inside": lambda x: nested_tensor_from_jagged(x.contiguous().values(), x.contiguous().offsets()).sum(1),
+    "writes": with_writes,
+}
+
+
+@pytest.mark.parametrize("layout", ["packed", "holes"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_rules_trace(name, layout):
+    compiled = torch.compile(PROGRAMS[name], backend="aot_eager", fullgraph=True)
+    for lengths in ((4, 4, 4), (1, 6, 2, 3)):
+        parts = [part.requires_grad_() for part in sequences(WIDTH, lengths=lengths)]
+        assert_same(PROGRAMS[name], compiled, [jagged(parts, layout)], parts)
+
+
+def test_inference_mode():
+    compiled = torch.compile(lambda x: (x.softmax(1), x.mT), backend="aot_eager", fullgraph=True)
+    with torch.inference_mode():
+        x = jagged(sequences(3))
+        torch.testing.assert_close(compiled(x), (x.softmax(1), x.mT))
+
+
+def test_a_graph_still_checks_lengths_and_offsets():
+    add = torch.compile(lambda x, y: (x + y).sum(), fullgraph=True)
+    add(jagged(sequences(lengths=(2, 3))), jagged(sequences(lengths=(2, 3))))
+    with pytest.raises(RuntimeError, match="sequence 0 has 2 rows in one and 3"):
+        add(jagged(sequences(lengths=(2, 3))), jagged(sequences(lengths=(3, 2))))
+    build = torch.compile(lambda v, o: nested_tensor_from_jagged(v, o).sum(1), backend="aot_eager")
+    with pytest.raises(RuntimeError, match="must not decrease"):
+        build(torch.ones(5), torch.tensor([0, 4, 3, 5]))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    class Pooled(Block):
+        def forward(self, values, offsets):
+            return super().forward(nested_tensor_from_jagged(values, offsets)).mean(1)
+
+    module, varies = Pooled(), {0: torch.export.Dim.DYNAMIC}
+    example = torch.randn(9, WIDTH), offsets_of([2, 3, 4])
+    program = torch.export.export(module, example, dynamic_shapes=(varies, varies), strict=strict)
+    other = torch.randn(14, WIDTH), offsets_of([5, 1, 2, 6])
+    for form in (program, program.run_decompositions()):
+        torch.testing.assert_close(form.module()(*other), module(*other))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, m: x @ m[..., :3],
+        lambda x, m: x.mT @ x,
+        lambda x, m: (x @ x.mT) @ x,
+        lambda x, m: F.scaled_dot_product_attention(x, x, x),
+    ],
+)
+def test_flops_match_the_dense_count(function):
+    def count(x, m):
+        with FlopCounterMode(display=False) as counter:
+            function(x, m)
+        return counter.get_total_flops()
+
+    parts, m = sequences(WIDTH), torch.randn(4, WIDTH, WIDTH, dtype=torch.float64)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert count(jagged(parts), m) == sum(count(part[None], m[:1]) for part in parts) > 0
