@@ -90,6 +90,11 @@ int64_t JaggedImpl::dim_custom() const {
 }
 
 SymIntArrayRef JaggedImpl::sym_sizes_custom() const {
+  // A transform asks this of every tensor that it meets, before it applies dense rules to it.
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode),
+      "torch.func transforms are not supported with jagged tensors. Apply them to torch.ops.jagged "
+      "on the values and offsets");
   return sizes_.get([&] {
     SymShape sizes = concat({structure_.raggedness->batch()}, values_.sym_sizes());
     for (int64_t d = 1; d < std::ssize(sizes); ++d) {
@@ -114,9 +119,8 @@ int64_t JaggedImpl::size_custom(int64_t d) const {
 }
 
 at::IntArrayRef JaggedImpl::sizes_custom() const {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      false, "this needs integer sizes, which a jagged tensor of shape ", sym_sizes_custom(),
-      " lacks. If it is a torch.func transform, apply that to the values and offsets");
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "this needs integer sizes, which a jagged tensor of shape ",
+                              sym_sizes_custom(), " lacks");
 }
 
 at::IntArrayRef JaggedImpl::strides_custom() const {

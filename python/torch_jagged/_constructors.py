@@ -13,19 +13,31 @@ from ._tensor import JaggedTensor
 _ops = torch.ops.jagged
 
 
-def from_lengths(
+def from_jagged(
+    values: Tensor,
+    offsets: Tensor | None = None,
+    lengths: Tensor | None = None,
+    jagged_dim: int | None = None,
+    min_seqlen: int | None = None,
+    max_seqlen: int | None = None,
+) -> Any:
+    """Runs in the globals of torch.nested. Unlike the original, it can be exported."""
+    if offsets is None:
+        if lengths is None:
+            raise RuntimeError("nested_tensor_from_jagged: expected offsets or lengths, got neither")
+        offsets, lengths = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), None
+    dim = 1 if jagged_dim is None else jagged_dim
+    return torch.ops.jagged._from_values.default(values, offsets, lengths, dim, min_seqlen, max_seqlen)
+
+
+def from_offsets(
     values: Tensor,
     offsets: Tensor,
-    lengths: Tensor | None,
     ragged_idx: int = 1,
     min_seqlen: int | None = None,
     max_seqlen: int | None = None,
 ) -> Any:
-    return _ops._from_values.default(values, offsets, lengths, ragged_idx, min_seqlen, max_seqlen)
-
-
-def from_offsets(values: Tensor, offsets: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return from_lengths(values, offsets, None, *args, **kwargs)
+    return from_jagged(values, offsets, None, ragged_idx, min_seqlen, max_seqlen)
 
 
 def from_windows(tensor: Tensor, starts: Tensor, lengths: Tensor) -> tuple[Tensor, None, None]:
@@ -52,7 +64,7 @@ def as_native(x: Any) -> Any:
     """A native view of one of torch.nested's own jagged tensors."""
     if type(x) is JaggedTensor:
         return x
-    return from_lengths(x.values(), x.offsets(), x.lengths(), x._ragged_idx)
+    return from_jagged(x.values(), x.offsets(), x.lengths(), x._ragged_idx)
 
 
 def converting(original: Any) -> Any:

@@ -49,11 +49,11 @@ _PATCHES: list[tuple[Any, str, Callable[[Any], Any]]] = [
     (stock, "jagged_from_list", _replace(_constructors.from_list)),
     (stock, "jagged_from_tensor_and_lengths", _replace(_constructors.from_windows)),
     (stock, "nested_view_from_values_offsets", _replace(_constructors.from_offsets)),
-    (stock, "nested_view_from_values_offsets_lengths", _replace(_constructors.from_lengths)),
-    # torch.nested's own tensors, when they meet native ones or come out of a file.
-    (stock.NestedTensor, "__torch_function__", _constructors.converting),
-    # torch.load knows this function by identity, so it is its code that changes.
+    # These two may already be held by reference, so it is their code that changes.
+    (torch.nested.nested_tensor_from_jagged, "__code__", _replace(_constructors.from_jagged.__code__)),
     (stock._rebuild_njt, "__code__", _replace(_storage.load_stock.__code__)),
+    # torch.nested's own tensors, when they meet native ones.
+    (stock.NestedTensor, "__torch_function__", _constructors.converting),
     # Python in torch that rejects jagged tensors before any op, or reads their holes.
     (torch.nn.MultiheadAttention, "forward", _divert(_multihead.forward)),
     (F, "embedding_bag", _divert(_functional.embedding_bag)),

@@ -1,6 +1,7 @@
 """The Python class of a native jagged tensor. Its ops are in C++."""
 
 import atexit
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -57,6 +58,15 @@ class JaggedTensor(NestedTensor):
 
     def tolist(self) -> list[Any]:
         return [sequence.tolist() for sequence in self.unbind()]
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._values.new_tensor(*args, **kwargs)
+
+    def apply_(self, function: Callable[[Any], Any]) -> Tensor:
+        changed = self.clone()
+        changed.values().apply_(function)
+        self.copy_(changed)
+        return self
 
     def data_ptr(self) -> int:
         return self._values.data_ptr()

@@ -37,6 +37,8 @@ h(x).reshape(len(x) * 2, j, 3).mul(2).reshape(len(x), 2, j, 3) ; s[..., None].ex
 c[:, None].expand_as(x) ; w[0].expand(x.shape) ; c[:, None].expand(-1, j, -1) ; c[:, None].repeat(1, j, 1)
 x.transpose(0, 1).mul(w[0]).transpose(0, 1) ; x.permute(2, 0, 1).softmax(2).permute(1, 2, 0)
 F.linear(x.transpose(0, 1), w).transpose(0, 1) ; x.transpose(0, 1).sum(0) ; x.tril() ; x.mT.triu(1)
+(x.transpose(0, 1) @ w[:6]).transpose(0, 1) ; F.pad(x.transpose(0, 1), (1, 2)).transpose(0, 1)
+(x.transpose(0, 1) + c).transpose(0, 1) ; s.t().index_select(0, torch.arange(0)).t() ; x.transpose(0, 1)[1:].transpose(0, 1)
 x.unflatten(2, (2, 3)).tril() ; x.diagonal(1, 1, 2) ; x.unflatten(2, (2, 3)).diagonal(0, 2, 3)
 """)
 
@@ -91,6 +93,7 @@ torch.arange(j).expand(len(x), -1) ; torch.arange(j)[None].repeat(len(x), 1) ; x
 p + (torch.arange(j)[:, None] - torch.arange(z.size(1))[None]) ; x * torch.outer(torch.arange(j).to(x), w[0]).cos()
 x * torch.einsum("n,d->nd", torch.arange(j).to(x), w[0]) ; (x @ y.mT).masked_fill(torch.ones(j, j, dtype=torch.bool).triu(1), 0)
 s * (torch.arange(j)[None] < (c[:, :1] > 0) * 3) ; h(x) * (w[:2, :1, None] * torch.arange(j)[:, None]) ; x * j ; j - i ; c * (j + 1)
+x[torch.arange(len(x))[:, None], torch.arange(j).flip(0)] ; F.embedding(i, w.detach().clone(), max_norm=1)
 torch.zeros(x.shape) + x ; torch.full((len(x), j), 2) * s ; x.new_zeros(len(x), j, 2) ; c.new_ones(len(x), j) ; s + torch.ones(j)
 """)
 

@@ -96,4 +96,6 @@ def check(function, *arguments, layout="packed", parameters=(), expected=None, o
         if done == order or not getattr(losses[1], "requires_grad", False):
             break
         options = {"materialize_grads": True, "create_graph": done + 1 < order}
+        anchor = leaves[0].flatten()[:0].sum()  # a gradient may be constant
+        losses = [loss + anchor for loss in losses]
         got, want = ([list(torch.autograd.grad(loss, leaves, **options))] for loss in losses)

@@ -53,9 +53,13 @@ def test_hooks_and_retain_grad():
 
 def test_a_gradient_of_other_lengths_is_refused():
     y = leaf() * 2
-    y.register_hook(lambda _: jagged(sequences(4, lengths=LENGTHS[::-1])))
+
+    class Reverses(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.sum())
+        backward = staticmethod(lambda ctx, _: jagged(sequences(4, lengths=LENGTHS[::-1])))
+
     with pytest.raises(RuntimeError, match="sequence 0 has 3 rows in one and 5"):
-        y.sum().backward()
+        Reverses.apply(y).backward()
 
 
 def test_custom_function():
@@ -96,7 +100,10 @@ def test_checkpointing(reentrant):
 def test_anomaly_mode():
     with torch.autograd.set_detect_anomaly(True):
         block(leaf("holes")).sum().backward()
-        with pytest.raises(RuntimeError, match="nan"), pytest.warns(UserWarning, match="Error detected"):
+        with (
+            pytest.raises(RuntimeError, match="nan"),
+            pytest.warns(UserWarning, match="Error detected"),
+        ):
             (leaf() * 0).sqrt().mul(0).sum().backward()
 
 
@@ -107,7 +114,9 @@ def test_autocast():
         with torch.autocast("cpu", dtype=torch.bfloat16):
             return F.linear(x, weight), x @ m, x @ x.mT, F.scaled_dot_product_attention(x, x, x)
 
-    check(model, sequences(4, dtype=torch.float32), torch.randn(4, 4, 4), parameters=[weight], tol=0.1)
+    check(
+        model, sequences(4, dtype=torch.float32), torch.randn(4, 4, 4), parameters=[weight], tol=0.1
+    )
 
 
 def test_tensors_cross_the_edge_of_inference_mode():
@@ -207,7 +216,7 @@ def test_forward_mode_and_transforms_raise():
         lambda: torch.func.vmap(torch.sin)(x),
         lambda: torch.func.jvp(lambda w: x * w, (weight,), (weight,)),
     ):
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError, match=r"torch\.func transforms"):
             transform()
 
 

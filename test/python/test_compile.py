@@ -18,11 +18,18 @@ def fresh_compiler():
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.qkv, self.out = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.norm, self.qkv, self.out = (
+            nn.LayerNorm(WIDTH),
+            nn.Linear(WIDTH, 3 * WIDTH),
+            nn.Linear(WIDTH, WIDTH),
+        )
 
     def forward(self, x):
         batch, length, _ = x.shape
-        q, k, v = (t.view(batch, length, 2, -1).transpose(1, 2) for t in self.qkv(self.norm(x)).chunk(3, -1))
+        q, k, v = (
+            t.view(batch, length, 2, -1).transpose(1, 2)
+            for t in self.qkv(self.norm(x)).chunk(3, -1)
+        )
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         return x + F.gelu(self.out(mixed.transpose(1, 2).reshape(batch, length, WIDTH)))
 
@@ -52,7 +59,9 @@ def outcome(function, inputs, leaves):
     y = function(*inputs)
     # A gradient with another layout than the output's, as the compiled backward may get.
     loss = y.flip(1).sin().sum() if y.is_nested else y.sin().sum()
-    return y.detach(), torch.autograd.grad(loss, leaves, materialize_grads=True, retain_graph=function.__name__ == "eager")
+    return y.detach(), torch.autograd.grad(
+        loss, leaves, materialize_grads=True, retain_graph=function.__name__ == "eager"
+    )
 
 
 def assert_same(function, compiled, inputs, leaves):
@@ -92,7 +101,9 @@ PROGRAMS = {
     "pairs": lambda x: (x @ x.mT.cos()).softmax(2),
     "view": lambda x: x.mT,
     "viewed back": lambda x: x.reshape(-1, WIDTH).sin().view(x.shape),
-    "built inside": lambda x: nested_tensor_from_jagged(x.contiguous().values(), x.contiguous().offsets()).sum(1),
+    "built inside": lambda x: nested_tensor_from_jagged(
+        x.contiguous().values(), x.contiguous().offsets()
+    ).sum(1),
     "writes": with_writes,
 }
 

@@ -42,7 +42,9 @@ def collate(batch):
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_data_loader_workers(context):
     parts = sequences(3)
-    loader = torch.utils.data.DataLoader(parts, 2, num_workers=1, collate_fn=collate, multiprocessing_context=context, timeout=120)
+    loader = torch.utils.data.DataLoader(
+        parts, 2, num_workers=1, collate_fn=collate, multiprocessing_context=context, timeout=120
+    )
     torch.testing.assert_close(torch.cat(list(loader)), jagged(parts))
 
 
@@ -64,5 +66,7 @@ torch_jagged.enable()
 x = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged, requires_grad=True)
 kept = x[:, 1:].sin(), x.size(1)
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
+    )
     assert (done.returncode, done.stdout) == (0, "2.0\n")

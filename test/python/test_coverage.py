@@ -1,6 +1,7 @@
 """Nothing that torch.nested offers is lost, and the list of ops in the docs is current."""
 
 import copy
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from oracle import jagged, loss_of, pieces, sequences, tokens
 from torch.nested._internal.ops import JAGGED_OPS_TABLE
-from torch.testing._internal.opinfo.definitions.nested import njt_op_db, reduction_reference
 from torch.utils._pytree import tree_leaves
 
 import torch_jagged
@@ -45,23 +45,47 @@ def test_the_operators_page_is_current():
 
 def test_gradient_ops_match_autograd():
     x, ids = jagged(sequences(4)).detach().requires_grad_(), jagged(tokens(5))
-    weight, bias = (torch.randn(*shape, dtype=x.dtype, requires_grad=True) for shape in ((5, 4), (5,)))
+    weight, bias = (
+        torch.randn(*shape, dtype=x.dtype, requires_grad=True) for shape in ((5, 4), (5,))
+    )
     norm, mean, rstd = aten.native_layer_norm(x, (4,), None, None, 1e-5)
     cases = [
-        (F.linear(x, weight, bias), (x, weight, bias), lambda g: aten.linear_backward(x, g, weight, [True] * 3)),
+        (
+            F.linear(x, weight, bias),
+            (x, weight, bias),
+            lambda g: aten.linear_backward(x, g, weight, [True] * 3),
+        ),
         (x @ weight.T, (x,), lambda g: aten.matmul_backward(g, x, weight.T, [True, False])[:1]),
         (x.softmax(1), (x,), lambda g: (aten._softmax_backward_data(g, x.softmax(1), 1, x.dtype),)),
-        (norm, (x,), lambda g: aten.native_layer_norm_backward(g, x, (4,), mean, rstd, None, None, [True, False, False])[:1]),
+        (
+            norm,
+            (x,),
+            lambda g: aten.native_layer_norm_backward(
+                g, x, (4,), mean, rstd, None, None, [True, False, False]
+            )[:1],
+        ),
         (weight[ids], (weight,), lambda g: (aten.embedding_dense_backward(g, ids, 5, -1, False),)),
         (x[..., 1], (x,), lambda g: (aten._nested_select_backward(g, x.detach(), 2, 1),)),
-        (x.max(2)[0], (x,), lambda g: (aten.value_selecting_reduction_backward(g, 2, x.argmax(2), x.shape, False),)),
+        (
+            x.max(2)[0],
+            (x,),
+            lambda g: (aten.value_selecting_reduction_backward(g, 2, x.argmax(2), x.shape, False),),
+        ),
     ]
     for output, inputs, by_hand in cases:
         grad = torch.randn_like(output)
         torch.testing.assert_close(tuple(by_hand(grad)), torch.autograd.grad(output, inputs, grad))
 
 
-DATABASE = [op for op in njt_op_db if op.supports_njt and torch.float32 in op.supported_dtypes("cpu")]
+# The database keeps the functions of torch.masked that it finds when it is imported.
+torch_jagged.enable()
+database = importlib.import_module("torch.testing._internal.opinfo.definitions.nested")
+torch_jagged.disable()
+DATABASE = [
+    op
+    for op in database.njt_op_db
+    if op.supports_njt and torch.float32 in op.supported_dtypes("cpu")
+]
 
 
 def outcome(call, leaves):
@@ -69,7 +93,10 @@ def outcome(call, leaves):
     loss = loss_of([[piece.real if piece.is_complex() else piece for piece in p] for p in outputs])
     if not getattr(loss, "requires_grad", False):
         return outputs, []
-    return outputs, [None if g is None else pieces(g) for g in torch.autograd.grad(loss, leaves, allow_unused=True)]
+    return outputs, [
+        None if g is None else pieces(g)
+        for g in torch.autograd.grad(loss, leaves, allow_unused=True)
+    ]
 
 
 @pytest.mark.parametrize("op", DATABASE, ids=lambda op: op.full_name)
@@ -80,14 +107,21 @@ def test_operator_database(op):
         leaves = [t for t in operands if torch.is_tensor(t) and t.requires_grad]
         twin = copy.copy(sample)
         twin.kwargs = dict(sample.kwargs)
-        if op.ref is reduction_reference and sample.input.lengths() is not None:
+        if op.ref is database.reduction_reference and sample.input.lengths() is not None:
             twin.input = sample.input.contiguous()  # this reference would count the holes
         try:
             want = outcome(lambda twin=twin: op.ref(op, twin), leaves)
         except Exception:  # the database has samples that its own reference cannot run
             continue
         got = outcome(lambda s=sample: op.op(s.input, *s.args, **s.kwargs), leaves)
-        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True, msg=lambda text, s=sample: f"{s.name}: {text}")
+        torch.testing.assert_close(
+            got,
+            want,
+            rtol=1e-4,
+            atol=1e-4,
+            equal_nan=True,
+            msg=lambda text, s=sample: f"{s.name}: {text}",
+        )
         compared += 1
     if not compared:
         pytest.skip("the reference runs none of these samples")

@@ -63,7 +63,10 @@ def test_a_fully_masked_query_gives_zeros():
 @pytest.mark.parametrize("name", ["sum", "amax", "min", "cummax", "sort"])
 def test_integer_extremes(name, dtype):
     low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
-    parts = [torch.tensor(row, dtype=dtype) for row in ([high, high - 1] * 9, [low], [low + 1, high, low])]
+    parts = [
+        torch.tensor(row, dtype=dtype)
+        for row in ([high, high - 1] * 9, [low], [low + 1, high, low])
+    ]
     x = jagged(parts)
     assert OPS[name](x).tolist() == [OPS[name](part[None])[0].tolist() for part in parts]
 
@@ -75,19 +78,32 @@ def test_long_sums_are_as_accurate_as_dense_ones(width, dtype):
     x = nested_tensor_from_jagged(values, offsets_of([3, 1_000_000]))
     for op in (torch.mean, torch.var, *[torch.sum] * (dtype != torch.float16)):
         exact = op(values[3:].double(), 0)
-        ours, dense = ((result / exact - 1).abs().max() for result in (op(x, 1)[1], op(values[3:], 0)))
+        ours, dense = (
+            (result / exact - 1).abs().max() for result in (op(x, 1)[1], op(values[3:], 0))
+        )
         assert ours <= max(dense, 2 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_any_thread_count_gives_the_same_bits(name, threads):
-    parts = sequences(5, lengths=(3, 900 if name == "attention" else 70_000, 50, 200), dtype=torch.float32)
+    parts = sequences(
+        5, lengths=(3, 900 if name == "attention" else 70_000, 50, 200), dtype=torch.float32
+    )
     x = jagged(parts).detach().requires_grad_()
     results = []
     for count in (1, 2, 5):
         threads(count)
         y = OPS[name](x)
-        results.append([y, *(torch.autograd.grad(y, x, y) if name in ("softmax", "attention", "contract") else ())])
+        results.append(
+            [
+                y,
+                *(
+                    torch.autograd.grad(y, x, y)
+                    if name in ("softmax", "attention", "contract")
+                    else ()
+                ),
+            ]
+        )
     torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
 
 

@@ -32,12 +32,18 @@ ATTENTION_CALLS = {
     "fused": lambda x, z: {"need_weights": False, "key_padding_mask": hides_some(z)},
     "padding": lambda x, z: {"key_padding_mask": hides_some(z)},
     "mask": lambda x, z: {"attn_mask": torch.ones(x.size(1), z.size(1), dtype=torch.bool).triu(1)},
-    "mask of each head": lambda x, z: {"attn_mask": (x[..., :1] @ z[..., :1].mT).repeat_interleave(2, 0)},
+    "mask of each head": lambda x, z: {
+        "attn_mask": (x[..., :1] @ z[..., :1].mT).repeat_interleave(2, 0)
+    },
 }
 
 
 @pytest.mark.parametrize("call", ATTENTION_CALLS)
-@pytest.mark.parametrize("options", [{}, {"kdim": 5, "vdim": 5, "bias": False}, {"add_bias_kv": True, "add_zero_attn": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"kdim": 5, "vdim": 5, "bias": False}, {"add_bias_kv": True, "add_zero_attn": True}],
+    ids=str,
+)
 def test_multihead_attention(options, call, training):
     module = nn.MultiheadAttention(8, 2, batch_first=True, **options)
 
@@ -48,9 +54,13 @@ def test_multihead_attention(options, call, training):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("batch_first", "norm_first"), list(itertools.product([True, False], repeat=2)))
+@pytest.mark.parametrize(
+    ("batch_first", "norm_first"), list(itertools.product([True, False], repeat=2))
+)
 def test_transformer(batch_first, norm_first, causal, training):
-    module = nn.Transformer(8, 2, 2, 2, 16, 0.0, "gelu", batch_first=batch_first, norm_first=norm_first)
+    module = nn.Transformer(
+        8, 2, 2, 2, 16, 0.0, "gelu", batch_first=batch_first, norm_first=norm_first
+    )
 
     def turned(t):
         return t if batch_first else t.transpose(0, 1)
@@ -69,9 +79,13 @@ def test_recurrent(kind, batch_first, training):
 
     def run(x, z):
         state = z.sum(1).expand(4, -1, -1).contiguous()
-        output, last = module(x if batch_first else x.transpose(0, 1), (state, -state) if kind is nn.LSTM else state)
+        output, last = module(
+            x if batch_first else x.transpose(0, 1), (state, -state) if kind is nn.LSTM else state
+        )
         states = last if kind is nn.LSTM else (last,)
-        return output if batch_first else output.transpose(0, 1), *(s.transpose(0, 1) for s in states)
+        return output if batch_first else output.transpose(0, 1), *(
+            s.transpose(0, 1) for s in states
+        )
 
     verify(module, run, training)
 
@@ -102,10 +116,11 @@ def test_running_statistics(training):
     torch.testing.assert_close(instance.running_var, want)
 
 
+@pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("kind", [nn.Dropout, nn.Dropout1d])
-def test_dropout(kind, training):
+def test_dropout(kind, inplace, training):
     x = torch.ones_like(jagged(sequences(400), "holes").mT).requires_grad_()
-    y = kind(0.5).train(training)(x)
+    y = kind(0.5, inplace).train(training)(x.clone())
     y.sum().backward()
     assert torch.equal(x.grad, y)
     assert set(y.values().unique().tolist()) == ({0, 2} if training else {1})

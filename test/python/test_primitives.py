@@ -22,10 +22,41 @@ def ones(*shape):
 
 
 def attention_fields(offsets):
-    return rand(8, 2, 3), rand(5, 1, 3), rand(5, 1, 2), offsets, KEY_OFFSETS, None, None, None, 0.5, 0.0, None, 1, False
+    return (
+        rand(8, 2, 3),
+        rand(5, 1, 3),
+        rand(5, 1, 2),
+        offsets,
+        KEY_OFFSETS,
+        None,
+        None,
+        None,
+        0.5,
+        0.0,
+        None,
+        1,
+        False,
+    )
 
 
-SIMPLE = ("sum", "mean", "prod", "amax", "amin", "argmax", "argmin", "softmax", "log_softmax", "layer_norm", "rms_norm", "cumsum", "cumprod", "logcumsumexp", "argsort", "to_padded")
+SIMPLE = (
+    "sum",
+    "mean",
+    "prod",
+    "amax",
+    "amin",
+    "argmax",
+    "argmin",
+    "softmax",
+    "log_softmax",
+    "layer_norm",
+    "rms_norm",
+    "cumsum",
+    "cumprod",
+    "logcumsumexp",
+    "argsort",
+    "to_padded",
+)
 
 # name: its arguments, given the offsets
 ARGUMENTS = {
@@ -48,7 +79,12 @@ ARGUMENTS = {
 }
 FUSED = {
     "_attention": attention_fields,
-    "_attention_backward": lambda o: (ones(8, 2, 2), ones(8, 2, 2), ones(8, 2), *attention_fields(o)),
+    "_attention_backward": lambda o: (
+        ones(8, 2, 2),
+        ones(8, 2, 2),
+        ones(8, 2),
+        *attention_fields(o),
+    ),
     "_softmax_backward": lambda o: (ones(8, 2), ones(8, 2), o, False),
     "_norm_backward": lambda o: (ones(8, 2), ones(8, 2), o, 1e-5, True),
     "_checked_offsets": lambda o: (o, None, 8, "jagged::_checked_offsets"),
@@ -68,7 +104,9 @@ def test_opcheck(name):
     torch.library.opcheck(getattr(ops, name).default, arguments)
 
 
-@pytest.mark.parametrize("name", [name for name in ARGUMENTS if "arg" not in name and "running" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in ARGUMENTS if "arg" not in name and "running" not in name]
+)
 def test_gradcheck(name, route):
     flat, spec = torch.utils._pytree.tree_flatten(ARGUMENTS[name](OFFSETS.int()))
 
@@ -81,7 +119,16 @@ def test_gradcheck(name, route):
 
 @pytest.mark.parametrize(
     "offsets",
-    [[0, 5, 3, 8], [-1, 3, 4, 8], [0, 3, 4, 9], [0, 3, 4, 7], [1, 3, 4, 8], [0, 3, 2**62, 8], [0.0, 3, 4, 8], [[0, 3, 4, 8]]],
+    [
+        [0, 5, 3, 8],
+        [-1, 3, 4, 8],
+        [0, 3, 4, 9],
+        [0, 3, 4, 7],
+        [1, 3, 4, 8],
+        [0, 3, 2**62, 8],
+        [0.0, 3, 4, 8],
+        [[0, 3, 4, 8]],
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("name", ARGUMENTS | FUSED)
@@ -120,7 +167,9 @@ def test_padding_never_truncates():
         ops.to_padded(ones(8), OFFSETS, 3)
     with pytest.raises(RuntimeError, match="it is 3 and sequence 2 has length 4"):
         ops.from_padded(ones(3, 3), OFFSETS)
-    assert torch.equal(ops.from_padded(ops.to_padded(torch.arange(8), OFFSETS, 6, -1), OFFSETS), torch.arange(8))
+    assert torch.equal(
+        ops.from_padded(ops.to_padded(torch.arange(8), OFFSETS, 6, -1), OFFSETS), torch.arange(8)
+    )
 
 
 @pytest.mark.parametrize("window", [(None, None), (2, None), (0, 1)], ids=str)
@@ -131,7 +180,17 @@ def test_attention_windows(causal, align_end, window, route):
     offsets = [offsets_of(side) for side in zip(*lengths, strict=True)]
     q, k, v = rand(72, 2, 4), rand(127, 2, 4), rand(127, 2, 3)
     keep = torch.rand(127) > 0.2
-    got = ops.attention(q, k, v, *offsets, keep, causal=causal, align_end=align_end, window_left=window[0], window_right=window[1])
+    got = ops.attention(
+        q,
+        k,
+        v,
+        *offsets,
+        keep,
+        causal=causal,
+        align_end=align_end,
+        window_left=window[0],
+        window_right=window[1],
+    )
     want = []
     for i, (n, m) in enumerate(lengths):
         queries, keys = (slice(o[i], o[i + 1]) for o in offsets)

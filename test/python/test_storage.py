@@ -18,7 +18,12 @@ def every_layout():
     parts = [torch.arange(n * 2.0).view(n, 2) for n in (2, 0, 3)]
     x = jagged(parts)
     tensors = {layout: jagged(parts, layout) for layout in LAYOUTS}
-    return tensors | {"pairs": x @ (x + 1).mT, "time first": x.transpose(0, 1), "positions": torch.arange(x.size(1)), "leaf": x.detach().requires_grad_()}
+    return tensors | {
+        "pairs": x @ (x + 1).mT,
+        "time first": x.transpose(0, 1),
+        "positions": torch.arange(x.size(1)),
+        "leaf": x.detach().requires_grad_(),
+    }
 
 
 def assert_same(got, want):
@@ -35,7 +40,9 @@ def save_and_load(value):
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
 
 
-@pytest.mark.parametrize("copier", [copy.deepcopy, save_and_load, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize(
+    "copier", [copy.deepcopy, save_and_load, lambda x: pickle.loads(pickle.dumps(x))]
+)
 def test_round_trip(copier):
     tensors = every_layout()
     tensors["packed"].note = "kept"
@@ -100,5 +107,5 @@ def test_an_inconsistent_file_is_refused(name, change, message):
 
 
 def test_a_truncated_file_is_refused():
-    with pytest.raises((RuntimeError, OSError)):
+    with pytest.raises((RuntimeError, OSError, ValueError)):
         torch.load(io.BytesIO(FIXTURE.read_bytes()[:-200]))

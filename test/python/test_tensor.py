@@ -17,15 +17,32 @@ OFFSETS = torch.tensor([0, 3, 3, 12])
 
 CONSTRUCTORS = {
     "list": (lambda: torch.nested.nested_tensor([[1, 2], [3]], **JAGGED), [[1, 2], [3]]),
-    "ragged last": (lambda: torch.nested.as_nested_tensor([VALUES.T, VALUES.T[:, :3]], **JAGGED), [VALUES.T, VALUES.T[:, :3]]),
+    "ragged last": (
+        lambda: torch.nested.as_nested_tensor([VALUES.T, VALUES.T[:, :3]], **JAGGED),
+        [VALUES.T, VALUES.T[:, :3]],
+    ),
     "dense": (lambda: torch.nested.as_nested_tensor(PADDED, **JAGGED), PADDED),
     "offsets": (lambda: nested_tensor_from_jagged(VALUES, OFFSETS), VALUES.split([3, 0, 9])),
     "int32": (lambda: nested_tensor_from_jagged(VALUES, OFFSETS.int()), VALUES.split([3, 0, 9])),
     "strided": (lambda: nested_tensor_from_jagged(VALUES, torch.arange(13)[::4]), PADDED),
-    "lengths": (lambda: nested_tensor_from_jagged(VALUES, lengths=OFFSETS.diff()), VALUES.split([3, 0, 9])),
-    "inner rows": (lambda: nested_tensor_from_jagged(VALUES, torch.tensor([2, 4, 9])), [VALUES[2:4], VALUES[4:9]]),
-    "holes": (lambda: nested_tensor_from_jagged(VALUES, OFFSETS, torch.tensor([1, 0, 2])), [VALUES[:1], VALUES[:0], VALUES[3:5]]),
-    "narrow": (lambda: torch.nested.narrow(PADDED, 1, torch.tensor([1, 0, 2]), torch.tensor([3, 4, 1]), **JAGGED), [PADDED[0, 1:], PADDED[1], PADDED[2, 2:3]]),
+    "lengths": (
+        lambda: nested_tensor_from_jagged(VALUES, lengths=OFFSETS.diff()),
+        VALUES.split([3, 0, 9]),
+    ),
+    "inner rows": (
+        lambda: nested_tensor_from_jagged(VALUES, torch.tensor([2, 4, 9])),
+        [VALUES[2:4], VALUES[4:9]],
+    ),
+    "holes": (
+        lambda: nested_tensor_from_jagged(VALUES, OFFSETS, torch.tensor([1, 0, 2])),
+        [VALUES[:1], VALUES[:0], VALUES[3:5]],
+    ),
+    "narrow": (
+        lambda: torch.nested.narrow(
+            PADDED, 1, torch.tensor([1, 0, 2]), torch.tensor([3, 4, 1]), **JAGGED
+        ),
+        [PADDED[0, 1:], PADDED[1], PADDED[2, 2:3]],
+    ),
     "masked": (lambda: torch.nested.masked_select(VALUES[:2], VALUES[:2] > 0), [[1.0], [2.0, 3.0]]),
     "empty batch": (lambda: nested_tensor_from_jagged(VALUES[:0], OFFSETS[:1]), []),
 }
@@ -45,7 +62,10 @@ def test_constructors(name):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"offsets": [0, 6, 3, 12]}, r"not decrease, but offsets\[2\] = 3 follows offsets\[1\] = 6"),
+        (
+            {"offsets": [0, 6, 3, 12]},
+            r"not decrease, but offsets\[2\] = 3 follows offsets\[1\] = 6",
+        ),
         ({"offsets": [-1, 12]}, r"not be negative, but offsets\[0\] = -1"),
         ({"offsets": [0, 13]}, r"not exceed the 12 rows of the values, but offsets\[1\] = 13"),
         ({"offsets": [0.0, 12.0]}, "int64 or int32, but got Float"),
@@ -85,18 +105,28 @@ def test_offsets_cannot_be_changed_afterwards():
 
 
 def test_different_lengths_name_the_sequence():
-    with pytest.raises(RuntimeError, match=r"add: .*sequence 1 has 2 rows in one and 3 in the other"):
+    with pytest.raises(
+        RuntimeError, match=r"add: .*sequence 1 has 2 rows in one and 3 in the other"
+    ):
         jagged(sequences(lengths=(1, 2, 3))) + jagged(sequences(lengths=(1, 3, 2)))
 
 
 def test_enable_and_disable_are_exact_inverses():
     def snapshot():
-        return [vars(owner).get(name, getattr(owner, name)) for owner, name, _ in torch_jagged._patches._PATCHES]
+        return [
+            vars(owner).get(name, getattr(owner, name))
+            for owner, name, _ in torch_jagged._patches._PATCHES
+        ]
 
     native = jagged(sequences(2))
     torch_jagged.disable()
     before = snapshot()
-    for step in (torch_jagged.enable, torch_jagged.enable, torch_jagged.disable, torch_jagged.disable):
+    for step in (
+        torch_jagged.enable,
+        torch_jagged.enable,
+        torch_jagged.disable,
+        torch_jagged.disable,
+    ):
         step()
     assert snapshot() == before
     assert type(jagged(sequences(2))) is not JaggedTensor
@@ -155,14 +185,23 @@ def test_padding(layout):
     assert torch.equal(x.to_padded_tensor(-1), want)
     wide = torch.nested.to_padded_tensor(x.mT, -1, (5, 3, 9))
     assert torch.equal(wide, torch.nn.functional.pad(want.mT, (0, 2, 0, 1, 0, 1), value=-1))
-    torch.testing.assert_close((x @ x.mT).to_padded_tensor(0), x.to_padded_tensor(0) @ x.mT.to_padded_tensor(0))
+    torch.testing.assert_close(
+        (x @ x.mT).to_padded_tensor(0), x.to_padded_tensor(0) @ x.mT.to_padded_tensor(0)
+    )
     with pytest.raises(RuntimeError, match="it is 6 and sequence 1 has length 7"):
         x.to_padded_tensor(0, (4, 6, 2))
 
 
 def test_ragged_size_comparisons():
     j = jagged(sequences(lengths=(2, 5))).size(1)
-    assert (j > 1, j >= 2, j > 5, j <= 5, j - 1 < j, j == 2) == (True, True, False, True, True, False)
+    assert (j > 1, j >= 2, j > 5, j <= 5, j - 1 < j, j == 2) == (
+        True,
+        True,
+        False,
+        True,
+        True,
+        False,
+    )
     assert j == jagged(sequences(3, lengths=(2, 5))).size(1)
     assert jagged(sequences(lengths=(4, 4))).size(1) == 4
     with pytest.raises(RuntimeError, match="no one answer"):
@@ -171,7 +210,18 @@ def test_ragged_size_comparisons():
 
 @pytest.mark.parametrize(
     "use",
-    [int, float, range, math.sqrt, torch.eye, torch.tensor, lambda j: j**0.5, lambda j: 1 / j, lambda j: torch.ones(9)[:j], lambda j: torch.ones(2).fill_(j)],
+    [
+        int,
+        float,
+        range,
+        math.sqrt,
+        torch.eye,
+        torch.tensor,
+        lambda j: j**0.5,
+        lambda j: 1 / j,
+        lambda j: torch.ones(9)[:j],
+        lambda j: torch.ones(2).fill_(j),
+    ],
 )
 def test_ragged_size_is_never_a_plain_number(use):
     with pytest.raises((RuntimeError, TypeError), match=r"write x\.offsets"):

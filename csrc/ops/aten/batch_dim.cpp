@@ -29,16 +29,47 @@ void renumber(Call& call, int64_t rank, c10::function_ref<int64_t(int64_t)> new_
   }
 }
 
+// How many of the last dims an op works on together, for ops that find their dims that way.
+std::optional<int64_t> trailing_dims(Call& call) {
+  const std::string_view op = call.name();
+  if (op == "linear" || op == "embedding") {
+    return op == "linear" ? 1 : 0;
+  }
+  if (op.ends_with("matmul")) {
+    return is_jagged(call[1]) || call.tensor(1).dim() > 2 ? 2 : 1;
+  }
+  if (op == "tril" || op == "triu") {
+    return 2;
+  }
+  if (call.find("normalized_shape") != nullptr || call.find("pad") != nullptr) {
+    return std::ssize(call[1].toListRef()) / (call.find("pad") != nullptr ? 2 : 1);
+  }
+  return std::nullopt;
+}
+
+// Whether swapping the first two dims of the operands, and of the results, gives the right answer.
+bool commutes_with_swap(Call& call, int64_t rank) {
+  for (const char* by_position : {"size", "shape", "repeats", "indices"}) {
+    if (call.find(by_position) != nullptr) {
+      return false;
+    }
+  }
+  if (adds_dim(call) || call.name() == "unflatten") {
+    return call.dim(rank + (adds_dim(call) ? 1 : 0)) >= 2;
+  }
+  return rank - trailing_dims(call).value_or(0) >= 2;
+}
+
 Results run_second(Call& call, const Rule& rule, int64_t rank) {
   TORCH_CHECK_NOT_IMPLEMENTED(
-      rule.other_batch == OtherBatch::Renumber && !call.find("size") && !call.find("shape") &&
-          !call.find("repeats") && !(adds_dim(call) && call.dim(rank + 1) < 2),
-      call.name(),
+      rule.other_batch == OtherBatch::Renumber && commutes_with_swap(call, rank), call.name(),
       ": not supported on a jagged tensor whose batch dim is second. Call transpose(0, 1) first");
   const Tensor first = call[0].isTensor() ? call.tensor() : Tensor();
   const bool writes = writes_first(call);
-  // Weights are not aligned with the batch, whatever their rank.
-  const bool broadcasts = !call.find("weight") || call.op().hasTag(at::Tag::pointwise);
+  // Weights and lists of indices are not aligned with the batch, whatever their rank.
+  const bool broadcasts =
+      call.name() != "index_select" &&
+      (!trailing_dims(call) || (call.name().ends_with("matmul") && trailing_dims(call) == 2));
   call.map_tensors([&](const Tensor& tensor) {
     if (is_jagged(tensor)) {
       TORCH_CHECK(has_batch(tensor, Batch::Second), call.name(),
@@ -69,7 +100,12 @@ Results run_hidden(Call& call, const Rule& rule, int64_t rank, const SymInt& bat
   const Tensor first = call[0].isTensor() ? call.tensor() : Tensor();
   const bool writes = writes_first(call);
   const bool looks_up =
-      call.name() == "embedding" || call.name() == "index" || call.name() == "linear";
+      call.name() == "embedding" || call.find("indices") != nullptr || call.name() == "linear";
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      call.name() == "embedding" || call.find("indices") == nullptr || !is_jagged(first),
+      call.name(),
+      ": a tensor made from a ragged size alone cannot be indexed by tensors. Add a batch dim with "
+      "[None].expand(batch, ...)");
   if (call.name() == "expand" || call.name() == "repeat") {
     rank = std::max(rank, std::ssize(call[1].toListRef()));
   }
@@ -161,9 +197,19 @@ Results run_batch_first(Call& call, const Rule& rule) {
     return run_second(call, rule, rank);
   }
   if (shown_rank == 0 && rule.other_batch == OtherBatch::Renumber) {
-    call.for_each_tensor(
-        [&](const Tensor& tensor) { rank = std::max(rank, call.find("dim") ? 0 : tensor.dim()); });
+    call.for_each_tensor([&](const Tensor& tensor) {
+      rank = std::max(
+          rank, call.find("dim") != nullptr || call.find("indices") != nullptr ? 0 : tensor.dim());
+    });
     return run_hidden(call, rule, rank, batch);
+  }
+  if (const IValue* indices = call.find("indices"); indices != nullptr && indices->isList()) {
+    // Indices broadcast among themselves, not against the tensor.
+    shown_rank = 0;
+    for (const IValue& index : indices->toListRef()) {
+      shown_rank = std::max(
+          shown_rank, index.isTensor() && index.toTensor().defined() ? index.toTensor().dim() : 0);
+    }
   }
   TORCH_CHECK(!writes_first(call) || !has_batch(call.tensor(), Batch::Hidden), call.name(),
               ": cannot write a batch into a tensor of shape ", call.tensor().sym_sizes(),

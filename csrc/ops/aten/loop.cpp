@@ -104,6 +104,10 @@ Results unfold(Call& call) {
   return per_sequence(call, ragged_dim_of(call, x));
 }
 
+Results multinomial(Call& call) {
+  return per_sequence(call, 0);
+}
+
 const RuleTable kRules("Per-sequence loops",
                        {
                            {"index_add index_copy index_fill index_reduce", stays_ragged, "-LL"},
@@ -111,6 +115,7 @@ const RuleTable kRules("Per-sequence loops",
                            {"conv_transpose1d max_pool1d_with_indices", stays_ragged, "L"},
                            {"upsample_nearest1d upsample_linear1d _upsample_nearest_exact1d",
                             resample, "L"},
+                           {"multinomial", multinomial, "L"},
                            {"searchsorted.Tensor", searchsorted, "L"},
                        });
 

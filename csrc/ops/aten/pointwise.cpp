@@ -132,6 +132,11 @@ Results lookup(Call& call) {
   return on_values(call);
 }
 
+Results embedding_renorm(Call& call) {
+  call[1] = unwrap(call.tensor(1)).values;
+  return call.finish();
+}
+
 constexpr auto kAny = OtherBatch::Renumber;
 
 // The first rule also takes every op that ATen tags as pointwise.
@@ -159,7 +164,7 @@ const RuleTable kRules(
          pointwise, "D", kAny},
         {"binary_cross_entropy binary_cross_entropy_with_logits hinge_embedding_loss huber_loss "
          "kl_div l1_loss margin_ranking_loss mse_loss "
-         "poisson_nll_loss smooth_l1_loss soft_margin_loss allclose",
+         "poisson_nll_loss smooth_l1_loss soft_margin_loss allclose dist",
          pointwise, "D", kAny},
         {"add.Tensor", accumulating<arithmetic<prim::add, true>>, "D", kAny},
         {"add_.Tensor", accumulating<in_place>, "D", kAny},
@@ -172,6 +177,7 @@ const RuleTable kRules(
         {"is_same_size", is_same_size, "C", OtherBatch::Own},
         {"bucketize.Tensor isin.Tensor_Tensor isin.Tensor_Scalar one_hot", lookup<0>, "D"},
         {"embedding", lookup<1>, "D", kAny},
+        {"embedding_renorm_", embedding_renorm, "D", OtherBatch::Own},
         {"prelu", decompose, "C"},
     },
     at::Tag::pointwise);

@@ -145,13 +145,14 @@ Results diff(Call& call) {
   return x;
 }
 
-const RuleTable kRules("Joining and rearranging", {
-                                                      {"flip", flip, "KDD", OtherBatch::Renumber},
-                                                      {"roll", roll, "KDD"},
-                                                      {"fliplr flipud", decompose, "C"},
-                                                      {"pad constant_pad_nd", pad, "-KD"},
-                                                      {"diff", diff, "CKD", OtherBatch::Renumber},
-                                                  });
+const RuleTable kRules("Joining and rearranging",
+                       {
+                           {"flip", flip, "KDD", OtherBatch::Renumber},
+                           {"roll", roll, "KDD"},
+                           {"fliplr flipud", decompose, "C"},
+                           {"pad constant_pad_nd", pad, "-KD", OtherBatch::Renumber},
+                           {"diff", diff, "CKD", OtherBatch::Renumber},
+                       });
 
 } // namespace
 } // namespace jagged

@@ -122,7 +122,10 @@ Results count_nonzero(Call&, const Tensor& rows, const Raggedness& segments) {
 // var, std, var_mean and std_mean. Two passes, so that a large mean does not cancel the variance.
 Results moments(Call& call, const Tensor& rows, const Raggedness& segments) {
   check_inexact(call, rows);
-  const Tensor x = widened(rows);
+  // Squares round with a bias, which only shows in very long sums.
+  const bool very_long = rows.scalar_type() == at::kFloat && rows.is_cpu() && !segments.opaque() &&
+                         segments.longest() > 4096;
+  const Tensor x = very_long ? rows.to(at::kDouble) : widened(rows);
   const Tensor& offsets = segments.offsets();
   const double correction = call.get<at::Scalar>("correction")
                                 .value_or(call.get<bool>("unbiased").value_or(true))

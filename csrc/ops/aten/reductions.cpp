@@ -125,6 +125,16 @@ Results linalg_norm(Call& call) {
       call["keepdim"].toBool(), call.get<at::ScalarType>("dtype"));
 }
 
+// Counts over all the real elements. Inverse indices are shaped like the input.
+Results census(Call& call) {
+  const Jagged x = unwrap(call.tensor());
+  Results results = call.on(x.values);
+  if (call.get<bool>("return_inverse").value_or(false)) {
+    results[1] = wrap({results.tensor(1), x.structure});
+  }
+  return results;
+}
+
 constexpr auto kAny = OtherBatch::Renumber;
 
 const RuleTable kRules(
@@ -147,6 +157,7 @@ const RuleTable kRules(
         {"logsumexp special_logsumexp", reduce<reducers::logsumexp>, "DKD", kAny},
         {"median nanmedian kthvalue", reduce<reducers::order_statistic>, "DKD", kAny},
         {"quantile nanquantile", quantile, "DKD"},
+        {"_unique2 histc", census, "D"},
         {"mode hash_tensor", reduce<reducers::loop>, "DLD"},
     });
 

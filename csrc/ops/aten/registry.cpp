@@ -140,11 +140,6 @@ class RuleKernel final : public c10::OperatorKernel {
  private:
   // Refuses what no rule can serve. Returns whether every batch dim is first.
   static bool inspect(const Call& call) {
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        !c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerBackMode),
-        call.name(),
-        ": torch.func transforms are not supported with jagged tensors. Apply them to the values "
-        "and offsets");
     bool batch_first = true;
     call.for_each_tensor([&](const Tensor& tensor) {
       if (is_jagged(tensor)) {

@@ -61,6 +61,14 @@ Results detach(Call& call) {
   return Tensor(call.tensor().tensor_data());
 }
 
+Results detach_(Call& call) {
+  const Tensor x = call.tensor();
+  TORCH_CHECK(!x.is_view(), "detach_: a view cannot be detached in place. Use detach()");
+  torch::autograd::impl::set_gradient_edge(x, {});
+  x.set_requires_grad(false);
+  return x;
+}
+
 // new_zeros and its kin are dense unless a size is ragged.
 Results new_tensor(Call& call) {
   const std::vector<SymInt> sizes = call["size"].toSymIntVector();
@@ -199,6 +207,7 @@ const RuleTable kRules("Copies and factories",
                            {"_nested_from_padded_tensor", from_padded, "K"},
                            {"_nested_view_from_jagged", view_from_jagged, "V"},
                            {"detach", detach, "V", kOwn},
+                           {"detach_", detach_, "V", kOwn},
                            {"values _nested_get_values", values, "V", kOwn},
                        });
 
