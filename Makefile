@@ -31,7 +31,10 @@ sanitize: build
 	$(BUILD_TESTS) sanitized_kernel_tests
 	$(call ON_EACH_ISA,ASAN_OPTIONS=detect_leaks=0 $(BUILD)/test/cpp/sanitized_kernel_tests)
 
-lint: .venv/.requirements .venv/.requirements-lint
+bench: build .venv/.requirements-bench
+	PYTHONPATH=examples $(BIN)/python benchmarks/run.py $(ARGS)
+
+lint: .venv/.requirements .venv/.requirements-bench .venv/.requirements-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

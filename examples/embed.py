@@ -1,4 +1,4 @@
-"""Embeds paragraphs with an unmodified BertModel on jagged batches, and finds those nearest a query.
+"""Embeds paragraphs with an unmodified BertModel on jagged batches, and searches them.
 
 python examples/embed.py [TEXT_FILE] [--query TEXT]
 """
@@ -62,8 +62,8 @@ def hashed_words(texts: list[str]) -> list[list[int]]:
 
 
 def load_model() -> tuple[Any, Tokenizer]:
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     try:
         model = transformers.BertModel.from_pretrained(MODEL)
         tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
@@ -71,8 +71,9 @@ def load_model() -> tuple[Any, Tokenizer]:
         print(f"Cannot get {MODEL} from the model hub ({type(error).__name__}).")
         print("Running its architecture with random weights: the ranking will mean nothing.")
         torch.manual_seed(0)
-        sizes = {"hidden_size": 384, "intermediate_size": 1536}
-        config = transformers.BertConfig(num_hidden_layers=6, num_attention_heads=12, **sizes)
+        config = transformers.BertConfig(
+            num_hidden_layers=6, num_attention_heads=12, hidden_size=384, intermediate_size=1536
+        )
         return transformers.BertModel(config).eval(), hashed_words
     return model, lambda texts: tokenizer(texts, truncation=True, max_length=MAX_TOKENS).input_ids
 

@@ -6,8 +6,6 @@
 
 namespace jagged {
 
-std::atomic<const FrontEnd*> front_end = nullptr;
-
 namespace {
 
 using c10::SymNode;

@@ -1,7 +1,7 @@
 // Working with sizes and tensors that may be symbolic, under torch.compile or torch.export.
 #pragma once
 
-#include "core/front_end.h"
+#include "core/torch.h"
 
 namespace jagged {
 
@@ -23,14 +23,7 @@ inline bool expect(const c10::SymBool& condition) {
 }
 
 // The value of a one-element tensor that holds a count.
-inline SymInt read_count(const Tensor& tensor) {
-  SymInt count = tensor.item().toSymInt();
-  if (const FrontEnd* binding = front_end.load(); binding != nullptr && count.is_heap_allocated()) {
-    binding->traced_count(count);
-  }
-  TORCH_CHECK(expect(count.sym_ge(0)), "expected a count of 0 or more, but got ", count);
-  return count;
-}
+SymInt read_count(const Tensor& tensor);
 
 inline SymInt product(SymIntArrayRef sizes) {
   SymInt result = 1;

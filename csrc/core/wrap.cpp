@@ -93,7 +93,7 @@ struct WrapReplay final : autograd::ViewFunc {
       std::optional<std::vector<SymInt>>,
       std::optional<std::vector<Tensor>> tensors) const override {
     auto copy = std::make_unique<WrapReplay>(structure);
-    copy->replacements = tensors ? std::move(tensors) : replacements;
+    copy->replacements = tensors ? tensors : replacements;
     return copy;
   }
 };

@@ -2,6 +2,8 @@
 
 #include <c10/util/Exception.h>
 
+#include <bit>
+
 namespace jagged {
 namespace {
 
@@ -19,8 +21,7 @@ PyTypeObject* ragged_size_class = nullptr;
 
 template <size_t kSlot>
 PyObject* gathering(PyObject* self, PyObject* args, PyObject* kwargs) {
-  const auto original = reinterpret_cast<PyCFunctionWithKeywords>(
-      reinterpret_cast<void*>(slots[kSlot].original->ml_meth));
+  const auto original = std::bit_cast<PyCFunctionWithKeywords>(slots[kSlot].original->ml_meth);
   if (PyTuple_GET_SIZE(args) < 2 || Py_TYPE(PyTuple_GET_ITEM(args, 0)) != ragged_size_class) {
     return original(self, args, kwargs);
   }
@@ -55,7 +56,7 @@ void gather_sizes(const py::list& functions, const py::type& size_class) {
         ((*place)->ml_flags & METH_VARARGS) != 0 && ((*place)->ml_flags & METH_KEYWORDS) != 0,
         "expected a function that takes a tuple and keywords");
     Slot& slot = slots.at(i) = {place, *place, **place};
-    slot.replacement.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(kShims.at(i)));
+    slot.replacement.ml_meth = std::bit_cast<PyCFunction>(kShims.at(i));
     *place = &slot.replacement;
   }
 }

@@ -24,10 +24,14 @@ def from_jagged(
     """Runs in the globals of torch.nested. Unlike the original, it can be exported."""
     if offsets is None:
         if lengths is None:
-            raise RuntimeError("nested_tensor_from_jagged: expected offsets or lengths, got neither")
+            raise RuntimeError(
+                "nested_tensor_from_jagged: expected offsets or lengths, got neither"
+            )
         offsets, lengths = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), None
     dim = 1 if jagged_dim is None else jagged_dim
-    return torch.ops.jagged._from_values.default(values, offsets, lengths, dim, min_seqlen, max_seqlen)
+    return torch.ops.jagged._from_values.default(
+        values, offsets, lengths, dim, min_seqlen, max_seqlen
+    )
 
 
 def from_offsets(

@@ -1,4 +1,4 @@
-"""Formulas for FlopCounterMode. A causal mask or a window is not discounted, as in dense attention."""
+"""Formulas for FlopCounterMode. As in dense attention, masked scores count too."""
 
 from typing import Any
 

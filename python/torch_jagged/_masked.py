@@ -28,7 +28,7 @@ class _Torch:
 @functools.cache
 def _namespace() -> dict[str, Any]:
     module = vars(torch.masked._ops)
-    namespace = module | {"torch": _Torch()}
+    namespace: dict[str, Any] = module | {"torch": _Torch()}
     for name, function in module.items():
         if getattr(function, "__globals__", None) is module:
             namespace[name] = types.FunctionType(

@@ -1,6 +1,7 @@
 """nn.MultiheadAttention, whose own forward rejects nested input before it reaches an op."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -58,7 +59,7 @@ def forward(
     # is_causal promises that attn_mask is the causal mask, so that mask need not be read.
     bias = _bias(q, k, None if is_causal else attn_mask, key_padding_mask)
 
-    extra = [] if module.bias_k is None else [(module.bias_k, module.bias_v)]
+    extra: list[tuple[Any, Any]] = [] if module.bias_k is None else [(module.bias_k, module.bias_v)]
     extra += [(q.new_zeros(module.embed_dim),) * 2] * module.add_zero_attn
     if is_causal and (need_weights or extra):
         future = torch.ones(q.size(2), k.size(2), dtype=torch.bool, device=q.device).triu(1)

@@ -50,7 +50,11 @@ _PATCHES: list[tuple[Any, str, Callable[[Any], Any]]] = [
     (stock, "jagged_from_tensor_and_lengths", _replace(_constructors.from_windows)),
     (stock, "nested_view_from_values_offsets", _replace(_constructors.from_offsets)),
     # These two may already be held by reference, so it is their code that changes.
-    (torch.nested.nested_tensor_from_jagged, "__code__", _replace(_constructors.from_jagged.__code__)),
+    (
+        torch.nested.nested_tensor_from_jagged,
+        "__code__",
+        _replace(_constructors.from_jagged.__code__),
+    ),
     (stock._rebuild_njt, "__code__", _replace(_storage.load_stock.__code__)),
     # torch.nested's own tensors, when they meet native ones.
     (stock.NestedTensor, "__torch_function__", _constructors.converting),
@@ -65,7 +69,7 @@ _PATCHES: list[tuple[Any, str, Callable[[Any], Any]]] = [
 # These are changed in C, so that torch.ones(j, j) parses; see csrc/python/varargs.h.
 _TAKE_SEVERAL_SIZES: list[object] = [
     *(
-        vars(torch._C._VariableFunctionsClass)[name].__func__
+        getattr(torch._C._VariableFunctions, name)
         for name in ("empty", "ones", "rand", "randn", "zeros")
     ),
     *(vars(torch._C.TensorBase)[name] for name in ("new_empty", "new_ones", "new_zeros")),

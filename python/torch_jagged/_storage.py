@@ -30,7 +30,7 @@ def rebuild(version: int, fields: dict[str, Any]) -> Tensor:
 
 
 def load_stock(fields: dict[str, Any]) -> Tensor:
-    """A tensor that torch.nested saved, validated and made native. Runs in that module's globals."""
+    """A tensor that torch.nested saved, validated and made native. Runs in its globals."""
     values = fields["values"].detach()
     x: Tensor = torch.ops.jagged._from_values(
         values, fields["offsets"], fields.get("lengths"), fields.get("_ragged_idx", 1), None, None

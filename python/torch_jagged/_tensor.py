@@ -151,8 +151,8 @@ class JaggedTensor(NestedTensor):
     def _get_min_seqlen(self) -> int:
         return torch._nested_get_min_seqlen(self).size(0)
 
-    _size = shape  # type: ignore[assignment]
-    _strides = property(Tensor.stride)  # type: ignore[assignment]
+    _size = shape
+    _strides = property(Tensor.stride)
 
     __tensor_flatten__ = _tracing.flatten
     __tensor_unflatten__ = staticmethod(_tracing.unflatten)  # type: ignore[assignment]

@@ -52,11 +52,12 @@ def unflatten(parts: dict[str, Tensor], layout: Layout, sizes: Any, strides: Any
 
 
 def _tie_batch(stated: Any, from_offsets: Any) -> None:
-    """Dynamo guards only the parts' sizes, so the batch size must be put in terms of the offsets'."""
+    """Dynamo guards only the parts' sizes, so the batch size is put in terms of theirs."""
     if isinstance(stated, SymInt) and isinstance(from_offsets, SymInt):
         symbol, known = stated.node.expr, from_offsets.node.expr
         if symbol.is_Symbol and symbol not in known.free_symbols:
-            stated.node.shape_env._set_replacement(symbol, known, "jagged batch")
+            shape_env: Any = stated.node.shape_env
+            shape_env._set_replacement(symbol, known, "jagged batch")
 
 
 def as_tangent(x: Tensor) -> Tensor:
@@ -80,12 +81,12 @@ def stable_hash(x: Any) -> str:
     return repr((dims, x.requires_grad, parts))
 
 
-def as_hint(size: int | SymInt) -> int | SymInt:
+def as_hint(size: Any) -> Any:
     """A real tensor's ragged size, while a tracer reads it, in the form that tracers know.
 
     It must not equal a number, or a graph would be specialised to a batch of equal lengths.
     """
-    if isinstance(size, int) or TracingContext.try_get() is None or size.node.is_symbolic():
+    if type(size) is int or TracingContext.try_get() is None or size.node.is_symbolic():
         return size
     return SymInt(NestedIntNode(size.node.nested_int(), size.node.nested_int_coeff()))
 
@@ -94,21 +95,26 @@ def as_hint(size: int | SymInt) -> int | SymInt:
 
 
 def traced_size(source: Tensor) -> tuple[SymInt, int] | None:
-    fake = mb_unwrap_functional_tensor(source)
+    fake: Any = mb_unwrap_functional_tensor(source)
     if not isinstance(fake, FakeTensor) or fake.fake_mode.shape_env is None:
         return None
-    if fake.nested_int_memo is None:
+    size: Any = fake.nested_int_memo
+    if size is None:
         with fake.fake_mode:
-            fake.nested_int_memo = fake.fake_mode.create_symbolic_nested_int()
+            size = fake.nested_int_memo = fake.fake_mode.create_symbolic_nested_int()
+        # Contiguity tests ask this, and a size made inside a graph has no input to guard on.
+        size.node.shape_env.axioms.update(
+            size.node.shape_env.get_implications((size != 1).node.expr)
+        )
     mode = _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
     if mode is None:
-        return fake.nested_int_memo, 0
+        return size, 0
     recording = vars(mode).setdefault("_jagged_id", next(_recordings))
-    return fake.nested_int_memo, -1 if fake is source else recording
+    return size, -1 if fake is source else recording
 
 
 def traced_count(count: SymInt) -> None:
-    shape_env = count.node.shape_env
+    shape_env: Any = count.node.shape_env
     if count.node._expr in shape_env.pending_fresh_unbacked_symbols:
         shape_env.ignorable_fresh_unbacked_symbols.append(count.node._expr)
 

@@ -30,7 +30,7 @@ _HEADS = ("Model", "ForCausalLM", "LMHeadModel", "ForMaskedLM", "Classification"
 
 
 def adapt(model: _Model) -> _Model:
-    """Makes each transformers model in `model` take jagged input, and skip padding. Returns `model`.
+    """Makes the transformers models in `model` take jagged input, and skip padding.
 
     Jagged `input_ids`, and `labels`, give jagged outputs. Padded ones with an `attention_mask` give
     the usual shapes, with zeros at the padding. A padded call that cannot be served runs as before.
@@ -54,8 +54,8 @@ def _outermost(module: torch.nn.Module) -> list[PreTrainedModel]:
 def _select_attention(model: PreTrainedModel) -> None:
     if model.config.is_encoder_decoder or not model._supports_sdpa:
         raise NotImplementedError(
-            f"adapt: expected an encoder or a decoder that supports SDPA, but {type(model).__name__} "
-            "is not one"
+            "adapt: expected an encoder or a decoder that supports SDPA, "
+            f"but got a {type(model).__name__}"
         )
     model.set_attn_implementation(_NAME)
     if model.config._attn_implementation != _NAME:
@@ -84,7 +84,7 @@ class _Forward:
         names = inspect.signature(forward).parameters
         given = dict(zip(names, args, strict=False)) | kwargs
         given = {name: value for name, value in given.items() if value is not None}
-        tokens = given.get("input_ids", given.get("inputs_embeds"))
+        tokens: Any = given.get("input_ids", given.get("inputs_embeds"))
         if isinstance(tokens, JaggedTensor):
             return self._run_jagged(given, tokens)
         padding = self._padding(given, tokens)

@@ -24,116 +24,159 @@ F.gelu(x) ; F.hardswish(x) ; F.logsigmoid(x) ; F.softplus(x) ; F.leaky_relu(x) ;
 F.rrelu(x) ; F.glu(x) ; F.prelu(x.mT, w[0]) ; F.softmin(x, 1) ; F.dropout(x, 0.5, False)
 F.embedding(i, w) ; w[i] ; w[i, i] ; F.one_hot(i, 6) ; torch.bucketize(s, w[0].sort().values)
 x.float() ; x.to(y) ; c.type_as(x) ; torch.zeros_like(x) + x ; torch.full_like(i, 3)
-x.new_ones(x.shape) + x ; x.clone() ; x.contiguous() ; x.detach() * x ; torch.isin(i, torch.arange(3))
+x.new_ones(x.shape) + x ; x.clone() ; x.contiguous() ; x.detach() * x
+torch.isin(i, torch.arange(3))
 """)
 
 SHAPES = lines("""
 x.mT ; x.permute(0, 2, 1) ; h(x).movedim(2, 3) ; x[:, None] ; x[..., None].squeeze(-1)
 x[:, None, :, None].squeeze((1, 3)) ; x.flatten(1) ; x.mT.flatten(1) ; h(x).flatten(1, 2)
-h(x).flatten(2) ; h(x).transpose(1, 2).flatten(2) ; x.unflatten(2, (3, 2)) ; x.reshape(len(x), j, 2, 3)
-x.reshape(len(x), 3, j, 2) ; x.reshape(len(x), j * 2, 3) ; x.flatten(1).reshape_as(x)
-x.reshape(-1, 6).reshape(len(x), j, 6) ; x.reshape(-1, 6).view_as(x) ; x.reshape(len(x) * j, 6).view(x.shape)
+h(x).flatten(2) ; h(x).transpose(1, 2).flatten(2) ; x.unflatten(2, (3, 2))
+x.reshape(len(x), j, 2, 3) ; x.reshape(len(x), 3, j, 2) ; x.reshape(len(x), j * 2, 3)
+x.flatten(1).reshape_as(x) ; x.reshape(-1, 6).reshape(len(x), j, 6) ; x.reshape(-1, 6).view_as(x)
+x.reshape(len(x) * j, 6).view(x.shape)
 h(x).reshape(len(x) * 2, j, 3).mul(2).reshape(len(x), 2, j, 3) ; s[..., None].expand(-1, -1, 3)
-c[:, None].expand_as(x) ; w[0].expand(x.shape) ; c[:, None].expand(-1, j, -1) ; c[:, None].repeat(1, j, 1)
-x.transpose(0, 1).mul(w[0]).transpose(0, 1) ; x.permute(2, 0, 1).softmax(2).permute(1, 2, 0)
-F.linear(x.transpose(0, 1), w).transpose(0, 1) ; x.transpose(0, 1).sum(0) ; x.tril() ; x.mT.triu(1)
-(x.transpose(0, 1) @ w[:6]).transpose(0, 1) ; F.pad(x.transpose(0, 1), (1, 2)).transpose(0, 1)
-(x.transpose(0, 1) + c).transpose(0, 1) ; s.t().index_select(0, torch.arange(0)).t() ; x.transpose(0, 1)[1:].transpose(0, 1)
+c[:, None].expand_as(x) ; w[0].expand(x.shape) ; c[:, None].expand(-1, j, -1)
+c[:, None].repeat(1, j, 1) ; x.transpose(0, 1).mul(w[0]).transpose(0, 1)
+x.permute(2, 0, 1).softmax(2).permute(1, 2, 0) ; F.linear(x.transpose(0, 1), w).transpose(0, 1)
+x.transpose(0, 1).sum(0) ; x.tril() ; x.mT.triu(1) ; (x.transpose(0, 1) @ w[:6]).transpose(0, 1)
+F.pad(x.transpose(0, 1), (1, 2)).transpose(0, 1) ; (x.transpose(0, 1) + c).transpose(0, 1)
+s.t().index_select(0, torch.arange(0)).t() ; x.transpose(0, 1)[1:].transpose(0, 1)
 x.unflatten(2, (2, 3)).tril() ; x.diagonal(1, 1, 2) ; x.unflatten(2, (2, 3)).diagonal(0, 2, 3)
 """)
 
 SLICING = lines("""
-x[:, 1:] ; x[:, :-1] ; x[:, -3:] ; x[:, ::2] ; x[:, 1:-1:3] ; x[:, 5:2] ; x[:, :] ; x[:, :j] ; x[:, j // 2 :]
-h(x)[:, :, 1:] ; x[..., 1::2] ; x[..., -1] ; h(x)[:, 1] ; x.split([2, 4], 2) ; x.chunk(3, -1) ; x.unbind(2)
-x.tensor_split(4, 2) ; x[..., [0, 3]] ; x[..., w[0] > 0] ; h(x)[:, [1, 0, 1]] ; x.index_select(2, torch.arange(2))
-x.gather(2, i[..., None]) ; x.scatter(2, i[..., None], 1.5) ; x.scatter_add(2, i[..., None], y[..., :1])
+x[:, 1:] ; x[:, :-1] ; x[:, -3:] ; x[:, ::2] ; x[:, 1:-1:3] ; x[:, 5:2] ; x[:, :] ; x[:, :j]
+x[:, j // 2 :] ; h(x)[:, :, 1:] ; x[..., 1::2] ; x[..., -1] ; h(x)[:, 1] ; x.split([2, 4], 2)
+x.chunk(3, -1) ; x.unbind(2) ; x.tensor_split(4, 2) ; x[..., [0, 3]] ; x[..., w[0] > 0]
+h(x)[:, [1, 0, 1]] ; x.index_select(2, torch.arange(2)) ; x.gather(2, i[..., None])
+x.scatter(2, i[..., None], 1.5) ; x.scatter_add(2, i[..., None], y[..., :1])
 x.gather(1, y.argsort(1)) ; x.take_along_dim(s.argsort(1)[..., None], 1) ; c.gather(1, i)
-x.scatter(1, y.argsort(1), y) ; c.scatter_add(1, i, s) ; m.scatter_reduce(1, i[..., None].expand_as(x), x, "amax")
-x.masked_select(y > 0)[None] if not x.is_nested else x.masked_select(y > 0) ; x.masked_scatter(y > 0, torch.ones(999).to(x))
-torch.cat([x, z], 1) ; torch.cat([m, x, z, c[:, None]], 1) ; torch.cat([x, s[..., None]], 2) ; torch.cat([h(x), h(z)], 2)
-torch.cat([i, s], 1) ; torch.stack([x, y], 1) ; torch.stack([x, y], -1) ; x.repeat(1, 2, 2) ; x.tile(2)
-x.repeat_interleave(2, 1) ; x.repeat_interleave(2, 2) ; x.flip(1) ; x.flip(1, 2) ; x.roll(2, 1) ; x.roll((-1, 1), (1, 2))
-x.roll(4) ; F.pad(x, (1, 0, 2, 1), value=3) ; F.pad(i, (0, 1), value=-100) ; x.diff(dim=1) ; x.diff(2, 2)
-x.diff(dim=1, prepend=c[:, None]) ; x.index_fill(2, torch.arange(2), 0) ; x.unfold(2, 2, 2)
+x.scatter(1, y.argsort(1), y) ; c.scatter_add(1, i, s)
+m.scatter_reduce(1, i[..., None].expand_as(x), x, "amax")
+x.masked_select(y > 0)[None] if not x.is_nested else x.masked_select(y > 0)
+x.masked_scatter(y > 0, torch.ones(999).to(x)) ; torch.cat([x, z], 1)
+torch.cat([m, x, z, c[:, None]], 1) ; torch.cat([x, s[..., None]], 2) ; torch.cat([h(x), h(z)], 2)
+torch.cat([i, s], 1) ; torch.stack([x, y], 1) ; torch.stack([x, y], -1) ; x.repeat(1, 2, 2)
+x.tile(2) ; x.repeat_interleave(2, 1) ; x.repeat_interleave(2, 2) ; x.flip(1) ; x.flip(1, 2)
+x.roll(2, 1) ; x.roll((-1, 1), (1, 2)) ; x.roll(4) ; F.pad(x, (1, 0, 2, 1), value=3)
+F.pad(i, (0, 1), value=-100) ; x.diff(dim=1) ; x.diff(2, 2) ; x.diff(dim=1, prepend=c[:, None])
+x.index_fill(2, torch.arange(2), 0) ; x.unfold(2, 2, 2)
 """)
 
 REDUCTIONS = lines("""
-x.sum(1) ; x.sum(1, keepdim=True) ; x.sum((1, 2)) ; x.sum(2) ; h(x).sum((1, 2), keepdim=True) ; h(x).sum((1, 3))
-s.sum(1) ; i.sum(1) ; (i > 2).sum(1) ; i.sum(1, dtype=torch.int32) ; x.sum(1, dtype=torch.float64) ; x.prod(1)
-x.relu().prod(1) ; x.masked_fill(y > 0, torch.nan).nansum(1) ; (x > 0).any(1) ; (x > -1).all((1, 2)) ; i.count_nonzero(1)
-x.norm(dim=1) ; x.norm(p=1, dim=(1, 2)) ; torch.linalg.vector_norm(x, 3, 1) ; torch.linalg.norm(x, dim=2) ; x.logsumexp(1)
-x.softmax(1) ; x.log_softmax(1) ; s.softmax(1) ; h(x).softmax(2) ; x.mT.contiguous().softmax(2) ; x.softmax(2)
-x.softmax(1, dtype=torch.float64) ; x.cumsum(1) ; i.cumsum(1) ; x.cumsum(2) ; x.cumprod(1) ; x.relu().cumprod(1)
-x.logcumsumexp(1) ; x.cummax(1) ; i.cummin(1) ; x.sort(dim=1, stable=True) ; i.sort(dim=1, descending=True, stable=True)
-F.normalize(x, dim=1) ; F.cosine_similarity(x, y, 2) ; F.layer_norm(x, (6,), w[0], w[1]) ; F.rms_norm(x, (6,), w[0])
+x.sum(1) ; x.sum(1, keepdim=True) ; x.sum((1, 2)) ; x.sum(2) ; h(x).sum((1, 2), keepdim=True)
+h(x).sum((1, 3)) ; s.sum(1) ; i.sum(1) ; (i > 2).sum(1) ; i.sum(1, dtype=torch.int32)
+x.sum(1, dtype=torch.float64) ; x.prod(1) ; x.relu().prod(1)
+x.masked_fill(y > 0, torch.nan).nansum(1) ; (x > 0).any(1) ; (x > -1).all((1, 2))
+i.count_nonzero(1) ; x.norm(dim=1) ; x.norm(p=1, dim=(1, 2)) ; torch.linalg.vector_norm(x, 3, 1)
+torch.linalg.norm(x, dim=2) ; x.logsumexp(1) ; x.softmax(1) ; x.log_softmax(1) ; s.softmax(1)
+h(x).softmax(2) ; x.mT.contiguous().softmax(2) ; x.softmax(2) ; x.softmax(1, dtype=torch.float64)
+x.cumsum(1) ; i.cumsum(1) ; x.cumsum(2) ; x.cumprod(1) ; x.relu().cumprod(1) ; x.logcumsumexp(1)
+x.cummax(1) ; i.cummin(1) ; x.sort(dim=1, stable=True) ; i.sort(dim=1, descending=True, stable=True)
+F.normalize(x, dim=1) ; F.cosine_similarity(x, y, 2) ; F.layer_norm(x, (6,), w[0], w[1])
+F.rms_norm(x, (6,), w[0])
 """)
 
 PRODUCTS = lines("""
-x @ w.T ; x @ w[0] ; x @ m ; x.bmm(m) ; m @ x.mT ; w @ x.mT ; w[0] @ x.mT ; x.mT @ y ; x @ c[..., None]
-h(x) @ m.view(-1, 2, 3, 6) ; h(x).mT @ h(y) ; h(x) @ m[:, None, :3] ; m.view(-1, 2, 6, 3) @ h(x).mT ; h(x) @ w.view(2, 3, 9)
-x.unflatten(2, (2, 3)) @ y.unflatten(2, (3, 2)) ; x.unflatten(2, (1, 6)) @ m[:, None] ; F.linear(x, w, w[:, 0])
-torch.baddbmm(y, x, m, beta=2, alpha=3) ; torch.linalg.vecdot(x, y) ; torch.einsum("bnd,bd->bn", x, c)
-torch.einsum("bnd,bne->bde", x, y) ; torch.einsum("bn,bnd->bd", s, x) ; torch.einsum("bnd,ed,bn->be", x, w, s)
-torch.einsum("...nd,...md->...nm", h(x), h(z)) ; torch.einsum("bnd->bdn", x) ; torch.einsum("bnhd,bmhd->bhnm", x.unflatten(2, (2, 3)), z.unflatten(2, (2, 3)))
+x @ w.T ; x @ w[0] ; x @ m ; x.bmm(m) ; m @ x.mT ; w @ x.mT ; w[0] @ x.mT ; x.mT @ y
+x @ c[..., None] ; h(x) @ m.view(-1, 2, 3, 6) ; h(x).mT @ h(y) ; h(x) @ m[:, None, :3]
+m.view(-1, 2, 6, 3) @ h(x).mT ; h(x) @ w.view(2, 3, 9)
+x.unflatten(2, (2, 3)) @ y.unflatten(2, (3, 2)) ; x.unflatten(2, (1, 6)) @ m[:, None]
+F.linear(x, w, w[:, 0]) ; torch.baddbmm(y, x, m, beta=2, alpha=3) ; torch.linalg.vecdot(x, y)
+torch.einsum("bnd,bd->bn", x, c) ; torch.einsum("bnd,bne->bde", x, y)
+torch.einsum("bn,bnd->bd", s, x) ; torch.einsum("bnd,ed,bn->be", x, w, s)
+torch.einsum("...nd,...md->...nm", h(x), h(z)) ; torch.einsum("bnd->bdn", x)
+torch.einsum("bnhd,bmhd->bhnm", x.unflatten(2, (2, 3)), z.unflatten(2, (2, 3)))
 """)
 
 TWO_RAGGED = lines("""
-p ; p.mT ; p * p.mT.mT + c[:, :1, None] ; p + (z @ x.mT).mT ; p * s[..., None] ; p + z[..., 0][:, None] ; p.tril() ; p.mT.triu(1)
-x[:, :, None] - z[:, None] ; x[:, None] * z[:, :, None] ; p.softmax(2) ; p.softmax(1) ; p.sum(1) ; p.sum(2, keepdim=True) ; p.sum((1, 2))
-p.cumsum(1) ; p @ z ; p.mT @ x ; x.mT @ p ; z.mT @ p.mT ; p @ p.mT ; (h(x) @ h(z).mT).softmax(-1) @ h(z) ; (h(x) @ h(z).mT).sum(1)
-p[:, 1:] ; p[..., ::2] ; p.flip(1) ; p.flatten(1) ; p.mT.flatten(1) ; torch.cat([p, p], 1) ; torch.cat([p, x], 2) ; F.pad(p, (1, 0, 0, 2))
-torch.stack([p, p], 1) ; p.diagonal(-1, 1, 2) ; p.masked_fill(p > 0, 0) ; p.gather(2, p.argsort(2)) ; torch.cdist(x, z) ; torch.cdist(x, m, p=1)
-torch.cdist(x, z, compute_mode="use_mm_for_euclid_dist") ; F.linear(x[:, :, None] + z[:, None], w) ; s[..., None].expand(-1, -1, z.size(1))
-(h(x).reshape(len(x) * 2, j, 3) @ h(z).reshape(len(x) * 2, z.size(1), 3).mT).view(len(x), 2, j, z.size(1))
+p ; p.mT ; p * p.mT.mT + c[:, :1, None] ; p + (z @ x.mT).mT ; p * s[..., None]
+p + z[..., 0][:, None] ; p.tril() ; p.mT.triu(1) ; x[:, :, None] - z[:, None]
+x[:, None] * z[:, :, None] ; p.softmax(2) ; p.softmax(1) ; p.sum(1) ; p.sum(2, keepdim=True)
+p.sum((1, 2)) ; p.cumsum(1) ; p @ z ; p.mT @ x ; x.mT @ p ; z.mT @ p.mT ; p @ p.mT
+(h(x) @ h(z).mT).softmax(-1) @ h(z) ; (h(x) @ h(z).mT).sum(1) ; p[:, 1:] ; p[..., ::2] ; p.flip(1)
+p.flatten(1) ; p.mT.flatten(1) ; torch.cat([p, p], 1) ; torch.cat([p, x], 2)
+F.pad(p, (1, 0, 0, 2)) ; torch.stack([p, p], 1) ; p.diagonal(-1, 1, 2) ; p.masked_fill(p > 0, 0)
+p.gather(2, p.argsort(2)) ; torch.cdist(x, z) ; torch.cdist(x, m, p=1)
+torch.cdist(x, z, compute_mode="use_mm_for_euclid_dist") ; F.linear(x[:, :, None] + z[:, None], w)
+s[..., None].expand(-1, -1, z.size(1))
+(h(x).reshape(len(x) * 2, j, 3) @ h(z).flatten(0, 1).mT).view(len(x), 2, j, z.size(1))
 """)
 
 RAGGED_SIZE = lines("""
-x + w[torch.arange(j)] ; x + w[torch.arange(j)[None]] ; s * torch.arange(j) ; x * torch.arange(j)[:, None] ; s + torch.arange(j).unsqueeze(0)
-torch.arange(j).expand(len(x), -1) ; torch.arange(j)[None].repeat(len(x), 1) ; x[:, 1::2] * torch.arange(1, j + 1, 2)[: j // 2, None]
-p + (torch.arange(j)[:, None] - torch.arange(z.size(1))[None]) ; x * torch.outer(torch.arange(j).to(x), w[0]).cos()
-x * torch.einsum("n,d->nd", torch.arange(j).to(x), w[0]) ; (x @ y.mT).masked_fill(torch.ones(j, j, dtype=torch.bool).triu(1), 0)
-s * (torch.arange(j)[None] < (c[:, :1] > 0) * 3) ; h(x) * (w[:2, :1, None] * torch.arange(j)[:, None]) ; x * j ; j - i ; c * (j + 1)
-x[torch.arange(len(x))[:, None], torch.arange(j).flip(0)] ; F.embedding(i, w.detach().clone(), max_norm=1)
-torch.zeros(x.shape) + x ; torch.full((len(x), j), 2) * s ; x.new_zeros(len(x), j, 2) ; c.new_ones(len(x), j) ; s + torch.ones(j)
+x + w[torch.arange(j)] ; x + w[torch.arange(j)[None]] ; s * torch.arange(j)
+x * torch.arange(j)[:, None] ; s + torch.arange(j).unsqueeze(0) ; torch.arange(j).expand(len(x), -1)
+torch.arange(j)[None].repeat(len(x), 1) ; x[:, 1::2] * torch.arange(1, j + 1, 2)[: j // 2, None]
+p + (torch.arange(j)[:, None] - torch.arange(z.size(1))[None])
+x * torch.outer(torch.arange(j).to(x), w[0]).cos()
+x * torch.einsum("n,d->nd", torch.arange(j).to(x), w[0])
+(x @ y.mT).masked_fill(torch.ones(j, j, dtype=torch.bool).triu(1), 0)
+s * (torch.arange(j)[None] < (c[:, :1] > 0) * 3)
+h(x) * (w[:2, :1, None] * torch.arange(j)[:, None]) ; x * j ; j - i ; c * (j + 1)
+x[torch.arange(len(x))[:, None], torch.arange(j).flip(0)]
+F.embedding(i, w.detach().clone(), max_norm=1) ; torch.zeros(x.shape) + x
+torch.full((len(x), j), 2) * s ; x.new_zeros(len(x), j, 2) ; c.new_ones(len(x), j)
+s + torch.ones(j)
 """)
 
 ATTENTION = lines("""
-sdpa(h(x), h(y), h(x)) ; sdpa(h(x), h(z), h(z), scale=0.3) ; sdpa(h(x), h(z), h(z), is_causal=True) ; sdpa(x, z, z[..., :2])
-sdpa(h(x), h(y)[:, :1], h(y)[:, 1:], enable_gqa=True) ; sdpa(h(m), h(x), h(y)) ; sdpa(h(x), h(m), h(m))
-sdpa(h(m), h(x), h(y), (s > -9)[:, None, None]) ; sdpa(h(z), h(x), h(y), s[:, None, None]) ; sdpa(h(x), h(z), h(z), p[:, None].detach())
-sdpa(h(x), h(z), h(z), h(y) @ h(z).mT) ; sdpa(h(x), h(z), h(z), p[:, None] > 0) ; sdpa(m, x, y, (m @ x.mT).detach()) ; sdpa(x, y, y, torch.ones(j, j, dtype=torch.bool).tril())
+sdpa(h(x), h(y), h(x)) ; sdpa(h(x), h(z), h(z), scale=0.3) ; sdpa(h(x), h(z), h(z), is_causal=True)
+sdpa(x, z, z[..., :2]) ; sdpa(h(x), h(y)[:, :1], h(y)[:, 1:], enable_gqa=True)
+sdpa(h(m), h(x), h(y)) ; sdpa(h(x), h(m), h(m)) ; sdpa(h(m), h(x), h(y), (s > -9)[:, None, None])
+sdpa(h(z), h(x), h(y), s[:, None, None]) ; sdpa(h(x), h(z), h(z), p[:, None].detach())
+sdpa(h(x), h(z), h(z), h(y) @ h(z).mT) ; sdpa(h(x), h(z), h(z), p[:, None] > 0)
+sdpa(m, x, y, (m @ x.mT).detach()) ; sdpa(x, y, y, torch.ones(j, j, dtype=torch.bool).tril())
 """)
 
 # These need two rows or more in every sequence.
 NEED_ROWS = lines("""
-x[:, 0] ; x[:, -1] ; x.select(1, j - 1) ; h(x)[:, :, 1] ; x[:, [1, -1]] ; h(x)[:, :, torch.tensor([[0], [1]])] ; x.narrow(1, -2, 2) ; x - x[:, :1]
-x[:, :1].squeeze(1) ; x[:, :1].expand(-1, 3, -1) ; x.split([1, j - 1], 1) ; x.chunk(2, 1) ; x.gather(1, (c[:, None] > 0).long())
-x.index_select(1, torch.tensor([1, 1])) ; F.pad(x.mT, (1, 1), "reflect") ; F.pad(x.mT, (3, 1), "replicate") ; F.pad(x.mT, (2, 1), "circular")
-F.pad(x, (0, 0, -1, 2)) ; x.mean(1) ; h(x).mean((2, 3)) ; x.masked_fill(y > 2, torch.nan).nanmean(1) ; x.amax(1) ; x.amin((1, 2)) ; x.relu().amax(1)
-i.amax(1) ; x.aminmax(dim=1)[0].detach() ; x.max(1) ; x.min(1, keepdim=True) ; x.argmax(1) ; i.argmin(1) ; x.var(1) ; x.std(1, unbiased=False)
-torch.var_mean(x, (1, 2)) ; x.norm(p=torch.inf, dim=1) ; x.median(1) ; x.masked_fill(y > 1, torch.nan).median(1).values.nan_to_num()
-x.nanmedian(1) ; x.kthvalue(2, 1) ; x.double().quantile(0.3, 1) ; x.double().nanquantile(0.5, 1, interpolation="lower") ; i.mode(1).values
-x.topk(2, 1) ; s.topk(1, 1, largest=False) ; x.topk(2, 2) ; x.sum(1) / j ; x / j ; s * (torch.arange(j) / j) ; p.amax(1).mean(1) ; p.min(2) ; p.topk(1, 2) ; p[:, 0]
-F.layer_norm(x, x.shape[1:]) ; F.rms_norm(x, x.shape[1:]) ; F.layer_norm(h(x), h(x).shape[2:]) ; F.layer_norm(x.mT, (j,)) ; F.layer_norm(p, p.shape[1:])
-F.group_norm(x.mT, 2, w[0], w[1]) ; F.instance_norm(x.mT) ; F.batch_norm(x.mT, w[0].detach(), w[1].detach().abs()) ; F.cosine_similarity(x, y, 1)
-F.conv1d(x.mT, w.view(3, 6, 3), w[0, :3], padding=1) ; F.conv1d(x.mT, w.view(6, 3, 3), stride=2, padding=2, dilation=2, groups=2)
-F.conv1d(x.mT, w[:8].view(2, 6, 4), padding="same") ; F.conv1d(x.mT, w[:2].view(1, 6, 2), stride=3) ; F.conv2d(x[:, None], w.view(6, 1, 3, 3), stride=2, padding=1)
-F.conv_transpose1d(x.mT, w.view(6, 3, 3), stride=2) ; F.max_pool1d(x.mT, 2) ; F.max_pool1d(x.mT, 3, 2, 1, ceil_mode=True) ; F.max_pool1d(x.mT, 2, return_indices=True)
-F.avg_pool1d(x.mT, 2, 1) ; F.avg_pool1d(x.mT, 3, 2, 1, True) ; F.avg_pool1d(x.mT, 3, 2, 1, True, False) ; F.avg_pool1d(x.mT, 2, ceil_mode=True)
-F.adaptive_avg_pool1d(x.mT, 3) ; F.adaptive_max_pool1d(x.mT, 2, True) ; F.interpolate(x.mT, scale_factor=1.5) ; F.interpolate(x.mT, 4, mode="linear")
-F.interpolate(z.mT, j, mode="linear", align_corners=True) ; F.embedding_bag(i, w, mode="max") ; F.embedding_bag(i, w, mode="sum", per_sample_weights=s)
-F.cross_entropy(x.mT, i, w[0].detach().abs(), reduction="none") ; F.cross_entropy(s, (c[:, 0] > 0).long(), reduction="none", label_smoothing=0.1)
-F.cross_entropy(s, y[..., 0].softmax(1), reduction="none") ; F.triplet_margin_loss(x, y, c[:, None].expand_as(x), reduction="none")
-sdpa(x[:, None], h(torch.cat([z, z], 2)), z[:, None]) ; torch.searchsorted(s.sort(1).values, c) ; torch.masked.mean(x, 1, mask=y > -9) ; torch.masked.softmax(x, 1, mask=s[..., None] > -9)
+x[:, 0] ; x[:, -1] ; x.select(1, j - 1) ; h(x)[:, :, 1] ; x[:, [1, -1]]
+h(x)[:, :, torch.tensor([[0], [1]])] ; x.narrow(1, -2, 2) ; x - x[:, :1] ; x[:, :1].squeeze(1)
+x[:, :1].expand(-1, 3, -1) ; x.split([1, j - 1], 1) ; x.chunk(2, 1)
+x.gather(1, (c[:, None] > 0).long()) ; x.index_select(1, torch.tensor([1, 1]))
+F.pad(x.mT, (1, 1), "reflect") ; F.pad(x.mT, (3, 1), "replicate") ; F.pad(x.mT, (2, 1), "circular")
+F.pad(x, (0, 0, -1, 2)) ; x.mean(1) ; h(x).mean((2, 3)) ; x.masked_fill(y > 2, torch.nan).nanmean(1)
+x.amax(1) ; x.amin((1, 2)) ; x.relu().amax(1) ; i.amax(1) ; x.aminmax(dim=1)[0].detach() ; x.max(1)
+x.min(1, keepdim=True) ; x.argmax(1) ; i.argmin(1) ; x.var(1) ; x.std(1, unbiased=False)
+torch.var_mean(x, (1, 2)) ; x.norm(p=torch.inf, dim=1) ; x.median(1)
+x.masked_fill(y > 1, torch.nan).median(1).values.nan_to_num() ; x.nanmedian(1) ; x.kthvalue(2, 1)
+x.double().quantile(0.3, 1) ; x.double().nanquantile(0.5, 1, interpolation="lower")
+i.mode(1).values ; x.topk(2, 1) ; s.topk(1, 1, largest=False) ; x.topk(2, 2) ; x.sum(1) / j ; x / j
+s * (torch.arange(j) / j) ; p.amax(1).mean(1) ; p.min(2) ; p.topk(1, 2) ; p[:, 0]
+F.layer_norm(x, x.shape[1:]) ; F.rms_norm(x, x.shape[1:]) ; F.layer_norm(h(x), h(x).shape[2:])
+F.layer_norm(x.mT, (j,)) ; F.layer_norm(p, p.shape[1:]) ; F.group_norm(x.mT, 2, w[0], w[1])
+F.instance_norm(x.mT) ; F.batch_norm(x.mT, w[0].detach(), w[1].detach().abs())
+F.cosine_similarity(x, y, 1) ; F.conv1d(x.mT, w.view(3, 6, 3), w[0, :3], padding=1)
+F.conv1d(x.mT, w.view(6, 3, 3), stride=2, padding=2, dilation=2, groups=2)
+F.conv1d(x.mT, w[:8].view(2, 6, 4), padding="same") ; F.conv1d(x.mT, w[:2].view(1, 6, 2), stride=3)
+F.conv2d(x[:, None], w.view(6, 1, 3, 3), stride=2, padding=1)
+F.conv_transpose1d(x.mT, w.view(6, 3, 3), stride=2) ; F.max_pool1d(x.mT, 2)
+F.max_pool1d(x.mT, 3, 2, 1, ceil_mode=True) ; F.max_pool1d(x.mT, 2, return_indices=True)
+F.avg_pool1d(x.mT, 2, 1) ; F.avg_pool1d(x.mT, 3, 2, 1, True)
+F.avg_pool1d(x.mT, 3, 2, 1, True, False) ; F.avg_pool1d(x.mT, 2, ceil_mode=True)
+F.adaptive_avg_pool1d(x.mT, 3) ; F.adaptive_max_pool1d(x.mT, 2, True)
+F.interpolate(x.mT, scale_factor=1.5) ; F.interpolate(x.mT, 4, mode="linear")
+F.interpolate(z.mT, j, mode="linear", align_corners=True) ; F.embedding_bag(i, w, mode="max")
+F.embedding_bag(i, w, mode="sum", per_sample_weights=s)
+F.cross_entropy(x.mT, i, w[0].detach().abs(), reduction="none")
+F.cross_entropy(s, (c[:, 0] > 0).long(), reduction="none", label_smoothing=0.1)
+F.cross_entropy(s, y[..., 0].softmax(1), reduction="none")
+F.triplet_margin_loss(x, y, c[:, None].expand_as(x), reduction="none")
+sdpa(x[:, None], h(torch.cat([z, z], 2)), z[:, None]) ; torch.searchsorted(s.sort(1).values, c)
+torch.masked.mean(x, 1, mask=y > -9) ; torch.masked.softmax(x, 1, mask=s[..., None] > -9)
 """)
 
 # Statements, after which `t` is the result. It starts as a copy of x in the same layout.
 WRITES = lines("""
-t.mul_(y) ; t.add_(c[:, None]) ; t.sin_().mul_(t.detach().clone()) ; t[..., :2].mul_(y[..., 2:4]) ; t.mT[:, 1].zero_() ; h(t)[:, 0].exp_()
-t.masked_fill_(y > 0, 1) ; F.relu(t, inplace=True) ; t.copy_(c[:, None]) ; t.cumsum_(1) ; t.tril_() ; t.scatter_add_(2, i[..., None], y[..., :1]) ; t.fill_(2).mul_(y)
-t[:, 0] = c ; t[:, -1, 2] = 5 ; t[:, 1:] = y[:, :-1] ; t[:, ::2] = w[0] ; t[..., 1] = s ; t[:, [0, 1]] = m[:, :2] ; t[..., [1, 4]] = y[..., :2]
-t[y > 0] = 0 ; t[s > 0] = w[0] ; t[...] = y ; t[:, 1:] += y[:, 1:] ; t[:, 0] *= c ; t[:, 1:, :2] *= 2 ; t[:, :-1][:, 1:].neg_() ; t[:, None, 0] = c[:, None]
-t.narrow(1, 0, 1).add_(1) ; t.split([1, j - 1], 1)[1].detach().mul_(1)
+t.mul_(y) ; t.add_(c[:, None]) ; t.sin_().mul_(t.detach().clone()) ; t[..., :2].mul_(y[..., 2:4])
+t.mT[:, 1].zero_() ; h(t)[:, 0].exp_() ; t.masked_fill_(y > 0, 1) ; F.relu(t, inplace=True)
+t.copy_(c[:, None]) ; t.cumsum_(1) ; t.tril_() ; t.scatter_add_(2, i[..., None], y[..., :1])
+t.fill_(2).mul_(y) ; t[:, 0] = c ; t[:, -1, 2] = 5 ; t[:, 1:] = y[:, :-1] ; t[:, ::2] = w[0]
+t[..., 1] = s ; t[:, [0, 1]] = m[:, :2] ; t[..., [1, 4]] = y[..., :2] ; t[y > 0] = 0
+t[s > 0] = w[0] ; t[...] = y ; t[:, 1:] += y[:, 1:] ; t[:, 0] *= c ; t[:, 1:, :2] *= 2
+t[:, :-1][:, 1:].neg_() ; t[:, None, 0] = c[:, None] ; t.narrow(1, 0, 1).add_(1)
+t.split([1, j - 1], 1)[1].detach().mul_(1)
 """)
 
 FAMILIES = {

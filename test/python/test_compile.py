@@ -157,9 +157,13 @@ def test_export(strict):
         lambda x, m: F.scaled_dot_product_attention(x, x, x),
     ],
 )
-def test_flops_match_the_dense_count(function):
+@pytest.mark.parametrize("inference", [False, True])
+def test_flops_match_the_dense_count(function, inference):
     def count(x, m):
-        with FlopCounterMode(display=False) as counter:
+        with (
+            torch.inference_mode(inference and x.is_nested),
+            FlopCounterMode(display=False) as counter,
+        ):
             function(x, m)
         return counter.get_total_flops()
 

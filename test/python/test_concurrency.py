@@ -63,7 +63,7 @@ import atexit
 atexit.register(lambda: print(x.softmax(1).sum().round().item()))
 import torch, torch_jagged
 torch_jagged.enable()
-x = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged, requires_grad=True)
+x = torch.nested.nested_tensor([[1.0], [2.0, 3.0]], layout=torch.jagged, requires_grad=True)
 kept = x[:, 1:].sin(), x.size(1)
 """
     done = subprocess.run(

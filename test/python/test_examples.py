@@ -33,7 +33,13 @@ def test_embed_finds_the_paragraph(tmp_path):
 
 def test_embed_without_the_hub(tmp_path):
     (tmp_path / "text").write_text(TEXT)
-    done = run("embed.py", tmp_path / "text", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path))
+    done = run(
+        "embed.py",
+        tmp_path / "text",
+        HF_HUB_OFFLINE="1",
+        HF_HOME=str(tmp_path),
+        HF_HUB_CACHE=str(tmp_path),
+    )
     assert done.returncode == 0, done.stderr
     assert "random weights" in done.stdout
     assert re.search(r"torch_jagged +[\d.]+", done.stdout)
@@ -41,7 +47,13 @@ def test_embed_without_the_hub(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "cannot read"), (b"", "is empty"), (b"\xef\xbb\xbf \r\n", "is empty"), (b"caf\xe9", "not UTF-8"), ("ab".encode("utf-16-le"), "not UTF-8")],
+    [
+        (None, "cannot read"),
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (b"caf\xe9", "not UTF-8"),
+        ("ab".encode("utf-16-le"), "not UTF-8"),
+    ],
 )
 def test_embed_refuses_bad_files(embed, tmp_path, content, message):
     if content is not None:
@@ -53,19 +65,30 @@ def test_embed_refuses_bad_files(embed, tmp_path, content, message):
 def test_embed_ignores_line_endings_and_a_byte_order_mark(embed, tmp_path):
     (tmp_path / "text").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
     paragraphs = embed["split_paragraphs"](embed["read_text"](tmp_path / "text"), 0)
-    assert paragraphs == ["Cats purr and nap.", "Use finally to clean up after an exception.", "Rain is wet."]
+    assert paragraphs == [
+        "Cats purr and nap.",
+        "Use finally to clean up after an exception.",
+        "Rain is wet.",
+    ]
 
 
 @pytest.mark.parametrize("name", ["language_model.py", "recommender.py"])
 def test_training_follows_the_padded_loss(name):
     done = run(name, "--steps", "5")
     assert done.returncode == 0, done.stderr
-    first, last = ([float(n) for n in row] for row in re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", done.stdout, re.M))
+    first, last = (
+        [float(n) for n in row]
+        for row in re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", done.stdout, re.M)
+    )
     assert last[1] < first[1]
     assert last[1] == pytest.approx(last[0], abs=2e-3)
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,7 +13,7 @@ def written(x):
     return y.tanh_()
 
 
-# Each maps (B, j, D) to (B, j', D), keeps values near 1, and is smooth, so that rounding stays small.
+# Each maps (B, j, D) to (B, j', D), stays near 1 and is smooth, so that rounding stays small.
 STEPS = {
     "tanh": torch.tanh,
     "softmax": lambda x: x.softmax(1),

@@ -33,7 +33,10 @@ Broadcast::Broadcast(std::string_view op, at::TensorList operands) : op_(op) {
         (other.raggedness == structure_.raggedness && other.dim == structure_.dim)) {
       continue;
     }
-    if (!structure_.raggedness || other.pairing) {
+    if (!structure_.raggedness || other.pairing ||
+        (other.dim == structure_.dim &&
+         !structure_.raggedness->known_same_lengths(*other.raggedness) &&
+         is_single(*structure_.raggedness))) {
       structure_ = other.packed();
     } else if (other.dim != structure_.dim) {
       const bool in_order = structure_.dim < other.dim;
@@ -41,9 +44,6 @@ Broadcast::Broadcast(std::string_view op, at::TensorList operands) : op_(op) {
       const Structure minor = in_order ? other : structure_;
       structure_ = Structure::of_pairs(Pairing::of(major.raggedness, minor.raggedness), major.dim,
                                        minor.dim);
-    } else if (!structure_.raggedness->known_same_lengths(*other.raggedness) &&
-               is_single(*structure_.raggedness)) {
-      structure_ = other.packed();
     }
   }
 }

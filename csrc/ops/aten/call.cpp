@@ -16,7 +16,7 @@ void map_value(IValue& value, c10::function_ref<Tensor(const Tensor&)> f) {
       map_value(item, f);
       list.push_back(std::move(item));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 

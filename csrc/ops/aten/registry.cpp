@@ -62,8 +62,9 @@ class Registry {
     add_listed(true);
     add_listed(false);
     for (const Table& table : tables()) {
+      const std::optional<at::Tag> tag = table.tag;
       for (const OperatorHandle& op : ops) {
-        if (table.tag && op.hasTag(*table.tag) && !is_out_form(op.schema())) {
+        if (tag && op.hasTag(*tag) && !is_out_form(op.schema())) {
           entries.try_emplace(op.operator_name(), table.family, table.rules.front());
         }
       }
@@ -95,7 +96,7 @@ class Registry {
 
   void add_if_form(const OperatorHandle& op) {
     std::string name = op.schema().name().substr(6);
-    if (name.ends_with("_") && !name.ends_with("__") && !op.hasTag(at::Tag::inplace_view)) {
+    if (name.ends_with('_') && !name.ends_with("__") && !op.hasTag(at::Tag::inplace_view)) {
       name.pop_back();
     } else if (!is_out_form(op.schema())) {
       return;
@@ -163,10 +164,11 @@ void refuse(const OperatorHandle& op, Stack*) {
       " has no rule for jagged tensors. torch_jagged's docs/operators.md lists the ops that do");
 }
 
-// torch calls the *_like ops below autograd, where a dispatch mode would get them before their
-// rule. This key is ahead of modes, and is met only while one is active.
+// A call that skips autograd, as the *_like ops and all in inference mode do, would reach a
+// dispatch mode before its rule. This key is ahead of modes, and is met only while one is active.
 void ahead_of_modes(const OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  if (keys.has(kJaggedKey)) {
+  if (keys.has(kJaggedKey) && !keys.has(DispatchKey::AutogradFunctionality) &&
+      !keys.has_any(c10::autocast_dispatch_keyset)) {
     return op.callBoxedForDispatchKey(kJaggedKey, *stack);
   }
   const at::impl::MaybeSetTLSOnEntryGuard snapshot;
@@ -214,10 +216,8 @@ TORCH_LIBRARY_IMPL(aten, NestedTensorPrivateUse3, m) {
 
 TORCH_LIBRARY_IMPL(aten, PythonTLSSnapshot, m) {
   for (const auto& [name, entry] : registry().entries) {
-    if (name.name.ends_with("_like")) {
-      m.impl(c10::toString(name).c_str(),
-             torch::CppFunction::makeFromBoxedFunction<ahead_of_modes>());
-    }
+    m.impl(c10::toString(name).c_str(),
+           torch::CppFunction::makeFromBoxedFunction<ahead_of_modes>());
   }
 }
 

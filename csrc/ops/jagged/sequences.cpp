@@ -5,9 +5,9 @@ namespace {
 
 std::atomic<bool> kernels_enabled = true;
 
-const Tensor& checked_values(std::string_view op, const Tensor& values) {
+SymInt checked_rows(std::string_view op, const Tensor& values) {
   check_dense(op, "values", values);
-  return values;
+  return values.sym_size(0);
 }
 
 int64_t row_size(const Tensor& values) {
@@ -17,7 +17,7 @@ int64_t row_size(const Tensor& values) {
 } // namespace
 
 Sequences::Sequences(std::string_view op, const Tensor& offsets, const Tensor& values)
-    : Sequences(op, offsets, checked_values(op, values).sym_size(0), values) {}
+    : Sequences(op, offsets, checked_rows(op, values), values) {}
 
 Sequences::Sequences(std::string_view op, const Tensor& offsets, const SymInt& rows,
                      const Tensor& source)
@@ -25,6 +25,8 @@ Sequences::Sequences(std::string_view op, const Tensor& offsets, const SymInt& r
   check_dense(op, "values", source);
   check_offsets_form(op, offsets, source.device());
   batch_ = offsets.sym_size(0) - 1;
+  TORCH_CHECK(is_opaque(source) || !is_opaque(offsets), op,
+              ": offsets must hold data when the values do, but got a ", offsets.toString());
   if (!is_opaque(offsets)) {
     host_ = on_host(offsets);
     offsets_ = numbers(host_);

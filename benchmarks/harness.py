@@ -1,0 +1,109 @@
+"""Checks contenders against one another, then times them in turns."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+import torch_jagged
+
+OURS = "torch_jagged"
+Thunk = Callable[[], Tensor]
+
+
+@dataclass
+class Contender:
+    # Builds the inputs, untimed, and returns what is timed.
+    prepare: Callable[[], Thunk]
+    # Brings a result to the form that all share, untimed.
+    real_elements: Callable[[Tensor], Tensor] = lambda result: result
+
+
+@dataclass
+class Row:
+    name: str
+    # The first is the reference for results.
+    contenders: dict[str, Contender]
+    tolerance: float = 1e-3
+
+
+@dataclass
+class Result:
+    name: str
+    seconds: dict[str, float] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
+
+    def lead(self) -> float:
+        """The best peer's time over ours."""
+        return min(t for name, t in self.seconds.items() if name != OURS) / self.seconds[OURS]
+
+
+@contextmanager
+def backend_for(contender: str) -> Iterator[None]:
+    (torch_jagged.enable if contender == OURS else torch_jagged.disable)()
+    yield
+    torch_jagged.disable()
+
+
+def peak_bytes(thunk: Thunk, device: torch.device) -> int:
+    """The most tensor memory that the call holds at once, beyond its inputs."""
+    if device.type != "cpu":
+        before = torch.accelerator.memory_allocated()
+        torch.accelerator.reset_peak_memory_stats()
+        thunk()
+        return torch.accelerator.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        thunk()
+    assert trace.profiler is not None
+    assert trace.profiler.kineto_results is not None
+    changes = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in changes), initial=0))
+
+
+def seconds(thunk: Thunk, device: torch.device) -> float:
+    start = time.perf_counter()
+    thunk()
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter() - start
+
+
+def measure(row: Row, device: torch.device, budget: float) -> Result:
+    """A peer that raises or gives another result is reported, and not timed."""
+    result, thunks, want = Result(row.name), {}, None
+    for name, contender in row.contenders.items():
+        with backend_for(name):
+            try:
+                thunk = contender.prepare()
+                got = contender.real_elements(thunk()).detach().flatten().float()
+                want = got if want is None else want
+                margin = row.tolerance * max(1.0, want.abs().max().item())
+                torch.testing.assert_close(got, want, rtol=0, atol=margin)
+            except Exception as error:
+                if name == OURS or want is None:
+                    raise
+                result.failed[name] = f"{type(error).__name__}: {str(error)[:80]}"
+                continue
+            thunks[name], result.seconds[name] = thunk, math.inf
+            result.peak_bytes[name] = peak_bytes(thunk, device)
+
+    end = time.perf_counter() + budget
+    for turn in itertools.takewhile(
+        lambda n: n < 3 or time.perf_counter() < end, itertools.count()
+    ):
+        leader = min(t for name, t in result.seconds.items() if name != OURS)
+        for name, thunk in thunks.items():
+            best = result.seconds[name]
+            if turn == 0 or name == OURS or best <= max(0.02, 2 * leader):
+                with backend_for(name):
+                    runs = [seconds(thunk, device) for _ in range(3 if best < 0.005 else 1)]
+                result.seconds[name] = min(best, *runs)
+    return result

@@ -1,0 +1,105 @@
+"""Times torch_jagged beside its peers, in one process. Writes a table, JSON and a chart."""
+
+import argparse
+import ctypes
+import dataclasses
+import itertools
+import json
+import logging
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import models
+import ops
+import torch
+from harness import OURS, Result, measure
+from tqdm import tqdm
+
+COLUMNS = (OURS, "stock", "stock compiled", "padded", "sorted padded", "loop", "ATen", "FBGEMM")
+
+
+def table(results: list[Result]) -> str:
+    columns = [name for name in COLUMNS if any(name in r.seconds for r in results)]
+    lines = [["ms", *columns, "best peer / ours", "MB, ours", "MB, padded"]]
+    lines.append(["---"] + ["---:"] * (len(lines[0]) - 1))
+    for r in results:
+        times = [
+            f"{float(f'{r.seconds[name] * 1e3:.3g}'):g}"
+            if name in r.seconds
+            else "fails" * (name in r.failed)
+            for name in columns
+        ]
+        memory = [
+            f"{r.peak_bytes[name] / 1e6:.1f}" if name in r.peak_bytes else ""
+            for name in (OURS, "padded")
+        ]
+        lines.append(
+            [r.name, *times, f"{r.lead():.2f}" if r.lead() >= 1 else f"**{r.lead():.2f}**", *memory]
+        )
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def chart(results: list[Result], path: Path) -> None:
+    """The models and the common batch: each peer's time over ours."""
+    shown = [r for r in results if "," not in r.name or r.name.endswith(", clicks")] or results
+    figure, axes = plt.subplots(figsize=(8, 1.2 + 0.24 * len(shown)), layout="constrained")
+    for peer, marker in zip(COLUMNS[1:], "osD^vP*", strict=True):
+        points = [
+            (r.seconds[peer] / r.seconds[OURS], y) for y, r in enumerate(shown) if peer in r.seconds
+        ]
+        if points:
+            axes.scatter([x for x, _ in points], [y for _, y in points], marker=marker, label=peer)
+    axes.axvline(1, color="black")
+    axes.set_yticks(range(len(shown)), [r.name.removesuffix(", clicks") for r in shown])
+    axes.set(xscale="log", xlabel="time, as a multiple of torch_jagged's", ylim=(len(shown), -1))
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help="parts of the names of the rows to run")
+    parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--budget", type=float, default=0.3, help="seconds of timing a row")
+    parser.add_argument("--no-compile", action="store_true", help="leave out compiled stock")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark"))
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    if sys.platform == "linux":  # glibc keeps freed memory, so that page faults do not hide the ops
+        for option, value in ((-1, 2**31 - 1), (-4, 0)):  # M_TRIM_THRESHOLD, M_MMAP_MAX
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.manual_seed(args.seed)
+    if args.device.type != "cpu":
+        torch.set_default_device(args.device)
+
+    results = []
+    progress = tqdm(itertools.chain(models.rows(), ops.rows(not args.no_compile)), unit=" rows")
+    for row in progress:
+        if not args.only or any(word in row.name for word in args.only):
+            progress.set_description(row.name)
+            results.append(measure(row, args.device, args.budget))
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    setting = {
+        "torch": torch.__version__,
+        "device": str(args.device),
+        "threads": torch.get_num_threads(),
+        "isa": torch.backends.cpu.get_cpu_capability(),
+        "seed": args.seed,
+    }
+    report = setting | {"rows": [dataclasses.asdict(result) for result in results]}
+    (args.out / "results.json").write_text(json.dumps(report, indent=1))
+    (args.out / "table.md").write_text(table(results))
+    chart(results, args.out / "chart.png")
+    print(table(results), f"Written to {args.out}", sep="\n")
+
+
+if __name__ == "__main__":
+    main()
