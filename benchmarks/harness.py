@@ -93,7 +93,8 @@ def measure(row: Row, device: torch.device, budget: float) -> Result:
                 result.failed[name] = f"{type(error).__name__}: {str(error)[:80]}"
                 continue
             thunks[name], result.seconds[name] = thunk, math.inf
-            result.peak_bytes[name] = peak_bytes(thunk, device)
+            if name != "loop":  # its many calls would swamp the profiler
+                result.peak_bytes[name] = peak_bytes(thunk, device)
 
     end = time.perf_counter() + budget
     for turn in itertools.takewhile(

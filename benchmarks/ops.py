@@ -214,10 +214,11 @@ def op_row(op: Op, b: Batch, compiled: bool) -> Row:
     ) -> Contender:
         return Contender(lambda: timed(function, lambda: b.values, view), values_of)
 
-    # Padding may take gigabytes, and then stock's would too.
-    paddable = b.mask.numel() * b.width * (b.longest if "q @ k" in op.name else 1) < 2**29
+    # Padded scores can take more memory than there is, and stock pads too.
+    has_scores = "attention" in op.name or "q @ k" in op.name
+    paddable = not has_scores or b.mask.numel() * b.longest * b.heads < 2**28
     contenders = {"loop": packed(loop, lambda v: v.split(b.sizes)), OURS: packed(whole, b.nested)}
-    if paddable:
+    if paddable and not (has_scores and len(b.sizes) > 10_000):  # it makes a call a sequence
         contenders["stock"] = packed(whole, b.nested)
     if paddable and compiled:
         torch.compiler.reset()

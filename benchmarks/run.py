@@ -85,6 +85,7 @@ def main() -> None:
         if not args.only or any(word in row.name for word in args.only):
             progress.set_description(row.name)
             results.append(measure(row, args.device, args.budget))
+            progress.write(f"{row.name:44}{results[-1].lead():8.2f}x the best peer")
 
     args.out.mkdir(parents=True, exist_ok=True)
     setting = {

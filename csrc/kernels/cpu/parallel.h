@@ -67,9 +67,9 @@ void parallel_columns(const Rows& rows, int64_t step, int64_t grain, const Body&
       return std::min(width, (target - position(i) + chunk - 1) / chunk * step);
     };
     int64_t i = first_at(rows.batch, begin + 1, [&](int64_t k) { return position(k + 1); });
-    for (; i < rows.batch && position(i) < end; ++i) {
-      const int64_t first = column_at(i, begin);
-      const int64_t last = column_at(i, end);
+    const int64_t stop = first_at(rows.batch, end, position);
+    for (int64_t first = column_at(i, begin); i < stop; ++i, first = 0) {
+      const int64_t last = i + 1 < stop ? width : column_at(i, end);
       if (first < last) {
         body(i, first, last);
       }

@@ -30,6 +30,16 @@ constexpr Kind kArgMin{"jagged::argmin", Reduction::Min,
 
 void run_kernel(const Kind& kind, const Sequences& sequences, const Tensor& values,
                 const Tensor& out) {
+  // Where the rows are innermost, each column is a batch of its own, and needs no transposing.
+  const Tensor columns = values.is_contiguous() ? Tensor() : values.movedim(0, -1);
+  if (columns.defined() && columns.is_contiguous() && values.size(0) > 4 * sequences.count()) {
+    const Tensor flat = columns.flatten();
+    const Tensor lengths = sequences.lengths(at::kCPU).repeat({flat.size(0) / values.size(0)});
+    const Tensor results = new_like(lengths, out.scalar_type());
+    run_kernel(kind, Sequences(kind.name, offsets_of(lengths), flat), flat, results);
+    out.movedim(0, -1).copy_(results.view(out.movedim(0, -1).sizes()));
+    return;
+  }
   const Tensor x = kernel_input(values);
   if (kind.gives_positions) {
     return kernels::cpu::arg_extreme(sequences.rows(x), kind.reduction == Reduction::Max,

@@ -16,10 +16,9 @@ struct Moments {
   Vec<T> scale;
 
   // Two passes: the mean of squares less the squared mean would cancel when the mean is large.
-  Moments(const Run<T>& run, bool centred, double eps, const T* x, T* result)
+  Moments(const Run<T>& run, bool centred, double eps, const T* x)
       : mean(centred ? mean_of(run, [=](auto at) { return at.read(x); }) : Vec<T>(0)) {
-    const Vec<T> variance = mean_of(run, [x, result, mean = mean](auto at) {
-      __builtin_prefetch(result + at.element, 1); // this pass is in cache, so memory is idle
+    const Vec<T> variance = mean_of(run, [x, mean = mean](auto at) {
       const Vec<T> distance = at.read(x) - mean;
       return distance * distance;
     });
@@ -32,7 +31,7 @@ struct Moments {
 template <class T>
 void forward(const Rows& rows, bool centred, double eps, const T* x, T* y) {
   for_each_run<T>(rows, [=](const Run<T>& run) {
-    const Moments<T> moments(run, centred, eps, x, y);
+    const Moments<T> moments(run, centred, eps, x);
     run.each([=](auto at) { at.write(y, moments.normalise(at.read(x))); });
   });
 }
@@ -40,7 +39,7 @@ void forward(const Rows& rows, bool centred, double eps, const T* x, T* y) {
 template <class T>
 void backward(const Rows& rows, bool centred, double eps, const T* dy, const T* x, T* dx) {
   for_each_run<T>(rows, [=](const Run<T>& run) {
-    const Moments<T> moments(run, centred, eps, x, dx);
+    const Moments<T> moments(run, centred, eps, x);
     const Vec<T> shift = centred ? mean_of(run, [=](auto at) { return at.read(dy); }) : Vec<T>(0);
     const Vec<T> slope =
         mean_of(run, [=](auto at) { return at.read(dy) * moments.normalise(at.read(x)); });

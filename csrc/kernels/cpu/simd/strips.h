@@ -140,19 +140,24 @@ struct Columns {
 
   template <template <class> class Op, class F>
   C10_ALWAYS_INLINE State reduce(const F& f) const {
-    const auto group = [*this, f](int64_t begin, int64_t end) {
-      const Columns strip = *this;
-      const F body = f;
+    const auto block = [](Columns strip, F body, int64_t row,
+                          int64_t end) C10_ALWAYS_INLINE_ATTRIBUTE {
       State total = State::filled(Op<T>::kIdentity);
-      for (int64_t row = begin; row < end;) {
-        State block = State::filled(Op<T>::kIdentity);
-        for (const int64_t stop = std::min(end, row + kBlockSteps); row < stop; ++row) {
-          unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
-            block.vectors[i] =
-                Op<T>::apply(block.vectors[i], body(strip.at(i, strip.first + row * strip.stride)));
-          });
-        }
-        total.template merge<Op<T>>(block);
+      for (; row < end; ++row) {
+        unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+          total.vectors[i] =
+              Op<T>::apply(total.vectors[i], body(strip.at(i, strip.first + row * strip.stride)));
+        });
+      }
+      return total;
+    };
+    if (rows <= kBlockSteps) {
+      return block(*this, f, 0, rows);
+    }
+    const auto group = [*this, f, block](int64_t begin, int64_t end) {
+      State total = State::filled(Op<T>::kIdentity);
+      for (int64_t row = begin; row < end; row += kBlockSteps) {
+        total.template merge<Op<T>>(block(*this, f, row, std::min(end, row + kBlockSteps)));
       }
       return total;
     };
@@ -274,19 +279,22 @@ void for_each_strip(const Rows& rows, const Body& body) {
     return for_each_run<T>(rows, body);
   }
   const int64_t width = rows.width;
-  share_sequences(
-      rows, kWidest * kLanes<T>, kGroupSteps, [&](int64_t i, int64_t column, int64_t last) {
-        const auto visit = [&]<int N, bool kPartial>() {
-          for (; last - column >= (kPartial ? 1 : N * kLanes<T>); column += N * kLanes<T>) {
-            body(Columns<T, N, kPartial>{rows.offsets[i] * width + column, rows.length(i), width,
-                                         last - column, i * width + column});
-          }
-        };
-        visit.template operator()<kWidest, false>();
-        visit.template operator()<2, false>();
-        visit.template operator()<1, false>();
-        visit.template operator()<1, true>();
-      });
+  share_sequences(rows, kWidest * kLanes<T>, kGroupSteps,
+                  [=](int64_t i, int64_t column, int64_t last) C10_ALWAYS_INLINE_ATTRIBUTE {
+                    const int64_t first = rows.offsets[i] * width;
+                    const int64_t length = rows.length(i);
+                    const auto visit = [&]<int N, bool kPartial>() C10_ALWAYS_INLINE_ATTRIBUTE {
+                      for (; last - column >= (kPartial ? 1 : N * kLanes<T>);
+                           column += N * kLanes<T>) {
+                        body(Columns<T, N, kPartial>{first + column, length, width, last - column,
+                                                     i * width + column});
+                      }
+                    };
+                    visit.template operator()<kWidest, false>();
+                    visit.template operator()<2, false>();
+                    visit.template operator()<1, false>();
+                    visit.template operator()<1, true>();
+                  });
 }
 
 } // namespace jagged::kernels::cpu::CPU_CAPABILITY
