@@ -91,6 +91,12 @@ def as_hint(size: Any) -> Any:
     return SymInt(NestedIntNode(size.node.nested_int(), size.node.nested_int_coeff()))
 
 
+def _untraced() -> Any:
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing  # slow to import
+
+    return disable_proxy_modes_tracing()
+
+
 # The three functions below are described in csrc/core/front_end.h.
 
 
@@ -103,9 +109,9 @@ def traced_size(source: Tensor) -> tuple[SymInt, int] | None:
         with fake.fake_mode:
             size = fake.nested_int_memo = fake.fake_mode.create_symbolic_nested_int()
         # Contiguity tests ask this, and a size made inside a graph has no input to guard on.
-        size.node.shape_env.axioms.update(
-            size.node.shape_env.get_implications((size != 1).node.expr)
-        )
+        with _untraced():
+            shape_env = size.node.shape_env
+            shape_env.axioms.update(shape_env.get_implications((size != 1).node.expr))
     mode = _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)
     if mode is None:
         return size, 0
@@ -120,5 +126,5 @@ def traced_count(count: SymInt) -> None:
 
 
 def traced_stride(size: SymInt, stride: int | SymInt) -> int | SymInt:
-    with torch.fx.experimental.proxy_tensor.disable_proxy_modes_tracing():
+    with _untraced():
         return size * stride
