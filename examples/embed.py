@@ -4,6 +4,7 @@ python examples/embed.py [TEXT_FILE] [--query TEXT]
 """
 
 import argparse
+import io
 import re
 import sys
 import time
@@ -125,6 +126,8 @@ def main() -> int:
         "--limit", type=int, help="paragraphs; default: 512 topics, or all of a file"
     )
     args = parser.parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # the terminal may lack the text's characters
     limit = args.limit if args.limit is not None else 0 if args.text_file else 512
     paragraphs = split_paragraphs(read_text(args.text_file), limit)
 
