@@ -32,6 +32,7 @@ class Batch:
         if transposed:
             self.values = self.values.T.contiguous().T
         self.mask = torch.arange(self.longest) < lengths[:, None]
+        self.operands: dict[tuple[int, ...], Tensor] = {}
         self.heads = max(1, width // 32)
 
     def nested(self, values: Tensor) -> Tensor:
@@ -44,9 +45,10 @@ class Batch:
             (self.mask,), self.values
         )
 
-    @cache  # noqa: B019  (batches live as long as the run)
     def dense(self, *shape: int) -> Tensor:
-        return torch.randn(shape, dtype=self.values.dtype)
+        if shape not in self.operands:
+            self.operands[shape] = torch.randn(shape, dtype=self.values.dtype)
+        return self.operands[shape]
 
     def segments(self, values: Tensor, how: str) -> Tensor:
         return torch.segment_reduce(values, how, offsets=self.offsets, unsafe=True)

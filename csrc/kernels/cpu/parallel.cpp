@@ -27,6 +27,21 @@ void TaskQueue::add(int64_t cost) {
 void TaskQueue::run(c10::function_ref<void()> worker) {
   const int64_t threads = std::min(thread_count(), static_cast<int64_t>(batches_.size()));
   if (threads > 1) {
+        // Large batches keep the heads of a sequence, which share cache lines, on one thread.
+    int64_t total = 0;
+    for (const Batch& batch : batches_) {
+      total += batch.cost;
+    }
+    std::vector<Batch> merged;
+    for (const Batch& batch : batches_) {
+      if (merged.empty() || merged.back().cost + batch.cost > total / (16 * threads)) {
+        merged.push_back(batch);
+      } else {
+        merged.back().end = batch.end;
+        merged.back().cost += batch.cost;
+      }
+    }
+    batches_ = std::move(merged);
     std::ranges::stable_sort(batches_, std::greater{}, &Batch::cost);
   }
   parallel_for(threads, 1, [&](int64_t, int64_t) { worker(); });

@@ -13,6 +13,24 @@ struct Task {
   Range query;
 };
 
+// The rows of one head lie too far apart for the hardware to fetch ahead. So the next head's are
+// requested a row at a time, from a loop that leaves memory idle.
+template <class T>
+struct Lookahead {
+  Tile<const T> rows{};
+  int64_t count = 0;
+  int64_t width = 0;
+
+  C10_ALWAYS_INLINE void step() {
+    if (count > 0) {
+      const T* row = rows.row(--count);
+      for (int64_t i = 0; i < width; i += 64 / sizeof(T)) {
+        __builtin_prefetch(row + i, 0, 2);
+      }
+    }
+  }
+};
+
 template <class T>
 class Worker {
   using A = Acc<T>;
@@ -32,6 +50,15 @@ class Worker {
     const auto values =
         readable(seen, problem_.value_size, sequence.key_rows(problem_.value, key_head), values_,
                  copy || problem_.value_size % kLanes<T> != 0);
+    const int64_t next = std::min(head + 1, problem_.heads - 1);
+    const int64_t next_key = next / (problem_.heads / problem_.key_heads);
+    const Heads output{problem_.output, problem_.heads * problem_.value_size, problem_.value_size};
+    const int64_t query_count = next == head ? 0 : task.query.size();
+    const int64_t key_count = next_key == key_head ? 0 : seen;
+    ahead_ = {{{sequence.query_rows(problem_.query, next).from(task.query.begin), query_count, problem_.head_size},
+               {sequence.query_rows(output, next).from(task.query.begin), query_count, problem_.value_size},
+               {sequence.key_rows(problem_.key, next_key), key_count, problem_.head_size},
+               {sequence.key_rows(problem_.value, next_key), key_count, problem_.value_size}}};
     for_each_block(task.query, sequence.query_block(),
                    [&](Range query) { attend(sequence, head, query, keys, values); });
   }
@@ -100,6 +127,7 @@ class Worker {
       store(&peak_[lane], peak[i]);
     });
     for (int64_t k = 0; k < keys; ++k) {
+      ahead_[k % ahead_.size()].step();
       unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
         A* at = tile.row(k) + q + i * kLanes<T>;
         const V weight = exp_negative(fetch(at) - peak[i]);
@@ -135,6 +163,7 @@ class Worker {
   }
 
   const Attention& problem_;
+ std::array<Lookahead<T>, 4> ahead_;
   Scratch<A> queries_, keys_, values_, weights_, factors_, sums_;
   alignas(64) std::array<A, kQueryBlock> peak_{}, total_{}, decay_{};
 };
