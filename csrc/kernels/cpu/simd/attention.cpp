@@ -43,7 +43,7 @@ class Worker {
     const Sequence<T> sequence(problem_, task.sequence);
     const int64_t key_head = head / (problem_.heads / problem_.key_heads);
     // Rows of one head lie far apart and collide in the cache. A copy pays if they are read often.
-    const bool copy = task.query.size() > 2 * kQueryBlock;
+    const bool copy = task.query.size() > 8 * kQueryBlock;
     const int64_t seen = std::max<int64_t>(sequence.visible(task.query).end, 0);
     const auto keys =
         readable(seen, problem_.head_size, sequence.key_rows(problem_.key, key_head), keys_, copy);

@@ -5,7 +5,7 @@
 namespace jagged::kernels::cpu::CPU_CAPABILITY {
 namespace {
 
-constexpr int kVectors = 4;
+constexpr int kVectors = 8;
 
 template <class T>
 void forward(const Rows& rows, bool log, const T* x, T* y) {
