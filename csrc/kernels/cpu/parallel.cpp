@@ -27,7 +27,7 @@ void TaskQueue::add(int64_t cost) {
 void TaskQueue::run(c10::function_ref<void()> worker) {
   const int64_t threads = std::min(thread_count(), static_cast<int64_t>(batches_.size()));
   if (threads > 1) {
-        // Large batches keep the heads of a sequence, which share cache lines, on one thread.
+    // Large batches keep the heads of a sequence, which share cache lines, on one thread.
     int64_t total = 0;
     for (const Batch& batch : batches_) {
       total += batch.cost;

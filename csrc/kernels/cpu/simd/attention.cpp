@@ -55,8 +55,10 @@ class Worker {
     const Heads output{problem_.output, problem_.heads * problem_.value_size, problem_.value_size};
     const int64_t query_count = next == head ? 0 : task.query.size();
     const int64_t key_count = next_key == key_head ? 0 : seen;
-    ahead_ = {{{sequence.query_rows(problem_.query, next).from(task.query.begin), query_count, problem_.head_size},
-               {sequence.query_rows(output, next).from(task.query.begin), query_count, problem_.value_size},
+    ahead_ = {{{sequence.query_rows(problem_.query, next).from(task.query.begin), query_count,
+                problem_.head_size},
+               {sequence.query_rows(output, next).from(task.query.begin), query_count,
+                problem_.value_size},
                {sequence.key_rows(problem_.key, next_key), key_count, problem_.head_size},
                {sequence.key_rows(problem_.value, next_key), key_count, problem_.value_size}}};
     for_each_block(task.query, sequence.query_block(),
@@ -163,7 +165,7 @@ class Worker {
   }
 
   const Attention& problem_;
- std::array<Lookahead<T>, 4> ahead_;
+  std::array<Lookahead<T>, 4> ahead_;
   Scratch<A> queries_, keys_, values_, weights_, factors_, sums_;
   alignas(64) std::array<A, kQueryBlock> peak_{}, total_{}, decay_{};
 };
