@@ -1,6 +1,7 @@
 """Everything that `enable()` changes in torch."""
 
 import functools
+import os
 import threading
 import types
 from collections.abc import Callable
@@ -102,3 +103,12 @@ def disable() -> None:
             setattr(owner, name, original)
         _originals.clear()
         _C.gather_sizes([], RaggedSize)
+
+
+def _after_fork() -> None:
+    """torch rebuilds a thread pool in a forked child, and fails if two threads both get there."""
+    if _originals:
+        torch.init_num_threads()
+
+
+os.register_at_fork(after_in_child=_after_fork)

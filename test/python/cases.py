@@ -29,6 +29,7 @@ torch.isin(i, torch.arange(3))
 """)
 
 SHAPES = lines("""
+h(x).flatten(0, 1).sin().unflatten(0, (len(x), 2))
 x.mT ; x.permute(0, 2, 1) ; h(x).movedim(2, 3) ; x[:, None] ; x[..., None].squeeze(-1)
 x[:, None, :, None].squeeze((1, 3)) ; x.flatten(1) ; x.mT.flatten(1) ; h(x).flatten(1, 2)
 h(x).flatten(2) ; h(x).transpose(1, 2).flatten(2) ; x.unflatten(2, (3, 2))

@@ -70,3 +70,16 @@ kept = x[:, 1:].sin(), x.size(1)
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
     )
     assert (done.returncode, done.stdout) == (0, "2.0\n")
+
+
+def test_threads_start_together_in_a_forked_child(threads):
+    def child():
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: jagged(sequences(8)).softmax(1), range(4)))
+
+    threads(1)
+    for _ in range(20):
+        process = torch.multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join(60)
+        assert process.exitcode == 0

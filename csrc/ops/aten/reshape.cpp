@@ -77,14 +77,23 @@ SymInt exact_quotient(const SymInt& total, const SymInt& part, SymIntArrayRef si
   return total / part;
 }
 
-// A batch of n times the size has n sequences in the place of each.
+// A batch of n times the size has n sequences in the place of each, and the reverse.
 RaggednessPtr for_batch(const RaggednessPtr& lengths, const SymInt& batch, SymIntArrayRef sizes) {
   if (lengths->batch() == batch) {
     return lengths;
   }
+  if (batch > 0 && batch < lengths->batch() && lengths->batch() % batch == 0) {
+    const Tensor groups = lengths->lengths().reshape_symint({batch, -1});
+    const Tensor first = groups.narrow(1, 0, 1);
+    require(groups == first,
+            "reshape: sequences that become one must have equal lengths, but sequence {} has {0} "
+            "rows and the first of its group {1}",
+            {groups, first});
+    return Raggedness::from_lengths(first.flatten());
+  }
   TORCH_CHECK(lengths->batch() > 0 && batch % lengths->batch() == 0,
-              "reshape: the first of the sizes ", sizes, " must be a multiple of the batch size, ",
-              lengths->batch());
+              "reshape: the first of the sizes ", sizes,
+              " must be a multiple or divisor of the batch size, ", lengths->batch());
   return Raggedness::from_lengths(
       lengths->lengths().repeat_interleave_symint(batch / lengths->batch()));
 }
