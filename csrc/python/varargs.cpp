@@ -2,8 +2,6 @@
 
 #include <c10/util/Exception.h>
 
-#include <bit>
-
 namespace jagged {
 namespace {
 
@@ -19,9 +17,15 @@ constexpr size_t kSlots = 8;
 std::array<Slot, kSlots> slots;
 PyTypeObject* ragged_size_class = nullptr;
 
+// CPython keeps every kind of C function under one pointer type.
+template <class To, class From>
+To function_cast(From function) {
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
+}
+
 template <size_t kSlot>
 PyObject* gathering(PyObject* self, PyObject* args, PyObject* kwargs) {
-  const auto original = std::bit_cast<PyCFunctionWithKeywords>(slots[kSlot].original->ml_meth);
+  const auto original = function_cast<PyCFunctionWithKeywords>(slots[kSlot].original->ml_meth);
   if (PyTuple_GET_SIZE(args) < 2 || Py_TYPE(PyTuple_GET_ITEM(args, 0)) != ragged_size_class) {
     return original(self, args, kwargs);
   }
@@ -56,7 +60,7 @@ void gather_sizes(const py::list& functions, const py::type& size_class) {
         ((*place)->ml_flags & METH_VARARGS) != 0 && ((*place)->ml_flags & METH_KEYWORDS) != 0,
         "expected a function that takes a tuple and keywords");
     Slot& slot = slots.at(i) = {place, *place, **place};
-    slot.replacement.ml_meth = std::bit_cast<PyCFunction>(kShims.at(i));
+    slot.replacement.ml_meth = function_cast<PyCFunction>(kShims.at(i));
     *place = &slot.replacement;
   }
 }
