@@ -212,13 +212,18 @@ def test_forward_mode_and_transforms_raise():
     for transform in (
         lambda: torch.func.grad(lambda t: t.sum())(x),
         lambda: torch.func.grad(lambda w: (x * w).sum())(weight),
-        lambda: torch.func.vmap(torch.sin)(x),
         lambda: torch.func.jvp(lambda w: x * w, (weight,), (weight,)),
     ):
         with pytest.raises(RuntimeError, match=r"torch\.func transforms"):
             transform()
     with pytest.raises(RuntimeError, match="would move the batch dim"):
         torch.func.vmap(lambda w: x * w)(weight)
+
+
+def test_vmap_over_the_batch_is_a_loop():
+    parts = sequences(4)
+    result = torch.func.vmap(lambda t: t.softmax(0))(jagged(parts))
+    torch.testing.assert_close(result.unbind(), [part.softmax(0) for part in parts])
 
 
 def test_nothing_outlives_its_last_reference():
