@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(torch_jagged LANGUAGES CXX)
 
 option(JAGGED_TESTS "Define the GoogleTest programs, which are built on request" OFF)
+option(JAGGED_CUDA "Build the CUDA kernels, for the architectures in JAGGED_CUDA_FLAGS" OFF)
 option(JAGGED_LINT "Only list each source once, for clang-tidy" OFF)
 
 set(CMAKE_DISABLE_PRECOMPILE_HEADERS ${JAGGED_LINT})
@@ -16,20 +17,24 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-DNDEBUG") # Each target chooses its optimisation level.
-add_compile_options(-Wall -Wextra -Wno-psabi -Wno-missing-field-initializers -fno-semantic-interposition)
+set(flags -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers -fno-semantic-interposition)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT JAGGED_LINT)
   # The warnings are false alarms inside torch's headers. Copy loops must not become memcpy calls.
-  add_compile_options(-Wno-maybe-uninitialized -Wno-uninitialized -fno-tree-loop-distribute-patterns)
+  list(APPEND flags -Wno-maybe-uninitialized -Wno-uninitialized -fno-tree-loop-distribute-patterns)
 endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 include_directories(csrc)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT DEFINED TORCH_ROOT)
+  set(JAGGED_PYTHON ON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
 include(third_party/torch.cmake)
 include(csrc/kernels/cpu/kernels.cmake)
 
 add_cpu_kernels(jagged_kernels -O3)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/aten/*.cpp csrc/ops/jagged/*.cpp)
 # Static objects are made in link order, and the registry reads the rule tables.
 list(FILTER sources EXCLUDE REGEX "/registry.cpp$")
 add_library(torch_jagged SHARED ${sources} csrc/ops/aten/registry.cpp ${jagged_kernels_OBJECTS})
@@ -38,13 +43,40 @@ target_precompile_headers(torch_jagged PRIVATE csrc/core/torch.h)
 target_link_libraries(torch_jagged PUBLIC torch::cpu)
 target_link_options(torch_jagged PRIVATE LINKER:--no-undefined)
 
-Python_add_library(_C MODULE csrc/python/module.cpp csrc/python/varargs.cpp)
-target_compile_options(_C PRIVATE -O1 -fvisibility=hidden)
-target_link_libraries(_C PRIVATE torch_jagged torch::python)
-
 # Python has loaded torch's libraries by the time it loads these.
-set_target_properties(torch_jagged _C PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
-install(TARGETS torch_jagged _C LIBRARY DESTINATION torch_jagged)
+function(install_library target)
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
+  install(TARGETS ${target} LIBRARY DESTINATION torch_jagged)
+endfunction()
+install_library(torch_jagged)
+
+if(JAGGED_PYTHON)
+  Python_add_library(_C MODULE csrc/python/module.cpp csrc/python/varargs.cpp)
+  target_compile_options(_C PRIVATE -O1 -fvisibility=hidden)
+  target_link_libraries(_C PRIVATE torch_jagged torch::python)
+  install_library(_C)
+endif()
+
+# A library of its own, which adds to the first when it is loaded.
+if(JAGGED_CUDA)
+  include(third_party/cuda.cmake)
+  if(NOT JAGGED_LINT)
+    file(GLOB cuda_kernels CONFIGURE_DEPENDS csrc/kernels/cuda/*.cu)
+  endif()
+  add_library(torch_jagged_cuda SHARED csrc/ops/cuda/runtime.cpp ${cuda_kernels})
+  target_compile_options(torch_jagged_cuda PRIVATE -O2
+    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Werror=cross-execution-space-call;${JAGGED_CUDA_FLAGS}>")
+  target_link_libraries(torch_jagged_cuda PRIVATE torch_jagged torch::cuda)
+  target_link_options(torch_jagged_cuda PRIVATE $<HOST_LINK:LINKER:--no-undefined>)
+  install_library(torch_jagged_cuda)
+  set(cuda_version ${CUDAToolkit_VERSION_MAJOR})
+endif()
+
+file(CONFIGURE OUTPUT built_for.txt CONTENT "${TORCH_VERSION} ${cuda_version}\n")
+configure_file(cmake/TorchJaggedConfig.cmake.in TorchJaggedConfig.cmake @ONLY)
+install(FILES "${PROJECT_BINARY_DIR}/built_for.txt" DESTINATION torch_jagged)
+install(FILES "${PROJECT_BINARY_DIR}/TorchJaggedConfig.cmake" cmake/torch_version.cmake DESTINATION torch_jagged/cmake)
+install(DIRECTORY include DESTINATION torch_jagged)
 
 if(JAGGED_TESTS)
   add_subdirectory(test/cpp EXCLUDE_FROM_ALL)

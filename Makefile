@@ -6,33 +6,50 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 BIN := .venv/bin
 BUILD := build/cmake
-CPP_FILES = $(shell find csrc test/cpp -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find csrc examples include test -regex '.*\.\(cpp\|h\|cu\|cuh\|inc\)')
 # torch takes the widest of these that the CPU has, up to the one named.
 CAPABILITIES := default avx2 $(if $(shell grep -sm1 avx512vl /proc/cpuinfo),avx512)
 ON_EACH_ISA = for isa in $(CAPABILITIES); do ATEN_CPU_CAPABILITY=$$isa $(1) --gtest_brief=1 || exit; done
 BUILD_TESTS = $(BIN)/cmake -S . -B $(BUILD) -DJAGGED_TESTS=ON && $(BIN)/cmake --build $(BUILD) -j $(MAX_JOBS) --target
 
-.PHONY: demo test test-large sanitize bench lint format docs build
+# The tests cover the CUDA build wherever there is an nvcc of torch's CUDA version, with or without a GPU.
+ifneq ($(shell nvcc --version 2>&1 | grep 'release 13'),)
+test sanitize: export FORCE_CUDA ?= 1
+test sanitize: export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0
+test sanitize: export JAGGED_NO_SPILLS = 1
+CUDA := ON
+endif
+EMULATED := $(filter x86_64,$(shell uname -m))
+EMULATOR := ASAN_OPTIONS=detect_leaks=0 $(BUILD)/test/emulator
+
+.PHONY: demo test test-large sanitize bench bench-limits lint format docs build
 
 demo: build
 	$(BIN)/python examples/embed.py
 
 test: build
-	$(BUILD_TESTS) kernel_tests tensor_tests
+	$(BUILD_TESTS) kernel_tests tensor_tests $(if $(EMULATED),emulated_device)
 	$(call ON_EACH_ISA,$(BUILD)/test/cpp/kernel_tests)
 	$(BUILD)/test/cpp/tensor_tests --gtest_brief=1
 	$(BIN)/pytest -q -m "not large"
+	$(if $(EMULATED),$(BIN)/pytest -q --device emulated)
 
 test-large: build
 	$(BIN)/pytest -q -m large
 
 # libgomp and torch keep memory until exit, which is no leak of ours.
 sanitize: build
-	$(BUILD_TESTS) sanitized_kernel_tests
+	$(BUILD_TESTS) sanitized_kernel_tests emulated_tests missing_barrier off_by_one
 	$(call ON_EACH_ISA,ASAN_OPTIONS=detect_leaks=0 $(BUILD)/test/cpp/sanitized_kernel_tests)
+	$(EMULATOR)/emulated_tests --gtest_brief=1
+	$(EMULATOR)/missing_barrier --gtest_filter='*RaggedRows/0' 2>&1 | grep -m1 'depends on the'
+	$(EMULATOR)/off_by_one --gtest_filter='*RaggedRows/0' 2>&1 | grep -m1 heap-buffer-overflow
 
 bench: build .venv/.requirements-bench
 	PYTHONPATH=examples $(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-limits: build
+	$(BIN)/python benchmarks/limits.py $(ARGS)
 
 lint: .venv/.requirements .venv/.requirements-bench .venv/.requirements-lint
 	$(BIN)/ruff check .
@@ -40,7 +57,7 @@ lint: .venv/.requirements .venv/.requirements-bench .venv/.requirements-lint
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/cmake -S . -B build/lint -G Ninja -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
-	  -DJAGGED_TESTS=ON -DJAGGED_LINT=ON
+	  -DJAGGED_TESTS=ON -DJAGGED_LINT=ON -DJAGGED_CUDA=$(CUDA)
 	echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(MAX_JOBS) $(BIN)/clang-tidy -p build/lint --quiet
 
 format: .venv/.requirements-lint

@@ -1,8 +1,13 @@
 """Checks contenders against one another, then times them in turns."""
 
+import ctypes
 import itertools
+import logging
 import math
+import os
+import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -45,6 +50,18 @@ class Result:
         return min(t for name, t in self.seconds.items() if name != OURS) / self.seconds[OURS]
 
 
+def set_up(device: torch.device, seed: int) -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    if sys.platform == "linux":  # glibc keeps freed memory, so that page faults do not hide the ops
+        for option, value in ((-1, 2**31 - 1), (-4, 0)):  # M_TRIM_THRESHOLD, M_MMAP_MAX
+            ctypes.CDLL(None).mallopt(option, value)
+    torch.manual_seed(seed)
+    if device.type != "cpu":
+        torch.set_default_device(device)
+
+
 @contextmanager
 def backend_for(contender: str) -> Iterator[None]:
     (torch_jagged.enable if contender == OURS else torch_jagged.disable)()
@@ -74,6 +91,11 @@ def seconds(thunk: Thunk, device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize()
     return time.perf_counter() - start
+
+
+def best_seconds(thunks: dict[str, Thunk], device: torch.device, turns: int = 20) -> dict[str, float]:
+    times = [{name: min(seconds(thunk, device) for _ in range(2)) for name, thunk in thunks.items()} for _ in range(turns)]
+    return {name: min(turn[name] for turn in times) for name in thunks}
 
 
 def measure(row: Row, device: torch.device, budget: float) -> Result:

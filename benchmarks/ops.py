@@ -255,7 +255,20 @@ def batch_rows(b: Batch) -> Iterator[Row]:
         padding["FBGEMM"] = plain(
             lambda: fb.jagged_to_padded_dense(b.values, [b.offsets], [b.longest])
         )
+    padded, lengths = b.padded(), b.offsets.diff()
+    unpadding = {
+        "loop": plain(lambda: torch.cat([row[:n] for row, n in zip(padded, b.sizes, strict=True)])),
+        "padded": plain(lambda: padded[b.mask]),
+        "ATen": plain(lambda: padded.flatten(0, 1).index_select(0, b.mask.flatten().nonzero()[:, 0])),
+    }
+    if has_fbgemm():
+        unpadding["FBGEMM"] = plain(lambda: fb.dense_to_jagged(padded, [b.offsets], len(b.values))[0])
+
+    def from_padded() -> Tensor:
+        return torch.nested.narrow(padded, 1, 0, lengths, layout=torch.jagged).contiguous()
+
     rows = {
+        "from_padded": (unpadding, Contender(lambda: from_padded, values_of)),
         "to_padded": (padding, on_nested(lambda x: x.to_padded_tensor(0.0))),
         "x[indices]": (
             {"loop": plain(lambda: torch.cat([parts[i] for i in picks.tolist()]))},

@@ -1,21 +1,17 @@
 """Times torch_jagged beside its peers, in one process. Writes a table, JSON and a chart."""
 
 import argparse
-import ctypes
 import dataclasses
 import itertools
 import json
-import logging
-import os
-import sys
-import warnings
 from pathlib import Path
 
+import lists
 import matplotlib.pyplot as plt
 import models
 import ops
 import torch
-from harness import OURS, Result, measure
+from harness import OURS, Result, measure, set_up
 from tqdm import tqdm
 
 COLUMNS = (OURS, "stock", "stock compiled", "padded", "sorted padded", "loop", "ATen", "FBGEMM")
@@ -69,18 +65,10 @@ def main() -> None:
     parser.add_argument("--no-compile", action="store_true", help="leave out compiled stock")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"))
     args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    if sys.platform == "linux":  # glibc keeps freed memory, so that page faults do not hide the ops
-        for option, value in ((-1, 2**31 - 1), (-4, 0)):  # M_TRIM_THRESHOLD, M_MMAP_MAX
-            ctypes.CDLL(None).mallopt(option, value)
-    torch.manual_seed(args.seed)
-    if args.device.type != "cpu":
-        torch.set_default_device(args.device)
+    set_up(args.device, args.seed)
 
     results = []
-    progress = tqdm(itertools.chain(models.rows(), ops.rows(not args.no_compile)), unit=" rows")
+    progress = tqdm(itertools.chain(models.rows(), ops.rows(not args.no_compile), lists.rows()), unit=" rows")
     for row in progress:
         if not args.only or any(word in row.name for word in args.only):
             progress.set_description(row.name)

@@ -11,21 +11,46 @@ void check_values(const char* op, const Tensor& values, int64_t dim) {
               ": the values must be a plain dense tensor, but got a ", values.toString());
   TORCH_CHECK(dim >= 1 && dim <= values.dim(), op, ": the ragged dim must be from 1 to ",
               values.dim(), " for values of shape ", values.sym_sizes(), ", but got ", dim);
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode), op,
-      ": torch.func transforms are not supported with jagged tensors. Use torch.ops.jagged on the "
-      "values and offsets");
+  refuse_transform(op, c10::DispatchKey::FuncTorchDynamicLayerBackMode);
   refuse_tangent(op, values);
 }
 
-RaggednessPtr checked(const char* op, const Tensor& offsets, const OptionalTensor& lengths,
-                      const SymInt& rows) {
+// Offsets and lengths may stay on the host when the values are on a device.
+at::Device vector_device(const Tensor& vector, const Tensor& values) {
+  return vector.is_cpu() && !is_opaque(vector) && !is_opaque(values) ? vector.device()
+                                                                     : values.device();
+}
+
+// Brings vectors from a device to the host, where they are checked, with one wait at most.
+void bring_to_host(Tensor& first, OptionalTensor& second) {
+  const auto is_away = [](const Tensor& vector) { return !vector.is_cpu() && !is_opaque(vector); };
+  if (second && is_away(first) && is_away(*second) && !known_on_host(first).defined()) {
+    const Tensor both = on_host(at::cat({first, *second}));
+    second = both.slice(0, first.size(0));
+    first = both.slice(0, 0, first.size(0));
+  }
+  for (Tensor* vector : {&first, second ? &*second : &first}) {
+    *vector = is_away(*vector) ? on_host(*vector) : *vector;
+  }
+}
+
+Tensor copy_of(const Tensor& vector) {
+  if (!is_host_vector(vector)) {
+    return vector.to(at::kLong, false, true, at::MemoryFormat::Contiguous);
+  }
+  Tensor copy = new_host_vector(vector.numel());
+  std::ranges::copy(numbers(vector), copy.data_ptr<int64_t>());
+  return copy;
+}
+
+RaggednessPtr checked(const char* op, Tensor offsets, OptionalTensor lengths, const SymInt& rows,
+                      at::Device device) {
+  bring_to_host(offsets, lengths);
   Tensor own = prim::checked_offsets(offsets, lengths, rows, op);
   if (!lengths) {
-    return Raggedness::from_offsets(std::move(own), rows);
+    return Raggedness::from_offsets(std::move(own), rows)->to(device);
   }
-  return Raggedness::with_holes(
-      std::move(own), lengths->to(at::kLong, false, true, at::MemoryFormat::Contiguous), rows);
+  return Raggedness::with_holes(std::move(own), copy_of(*lengths), rows)->to(device);
 }
 
 void check_hint(const char* op, const Raggedness& raggedness, const std::optional<SymInt>& hint,
@@ -34,7 +59,7 @@ void check_hint(const char* op, const Raggedness& raggedness, const std::optiona
                                                 : raggedness.facts().shortest >= *hint))) {
     return;
   }
-  const Tensor& lengths = raggedness.lengths();
+  const Tensor& lengths = raggedness.lengths_to_check();
   const Tensor limit = at::full_like(lengths, at::Scalar(*hint));
   require(is_max ? lengths <= limit : lengths >= limit,
           c10::str(op, ": ", is_max ? "max" : "min",
@@ -67,21 +92,24 @@ Tensor from_values(const Tensor& values, const Tensor& offsets, const OptionalTe
                    std::optional<SymInt> max_length) {
   constexpr const char* kOp = "nested_tensor_from_jagged";
   check_values(kOp, values, dim);
-  check_offsets_form(kOp, offsets, values.device());
+  check_offsets_form(kOp, offsets, vector_device(offsets, values));
+  if (lengths) {
+    check_index_vector(kOp, "lengths", *lengths, vector_device(*lengths, values));
+  }
   Jagged x{values, {nullptr, dim}};
   Tensor own = offsets;
   if (!lengths && !is_opaque(offsets)) {
     // Rows before the first offset or after the last belong to no sequence.
-    const Tensor host = on_host(offsets);
-    const auto all = numbers(host);
+    own = on_host(offsets);
+    const auto all = numbers(own);
     if (all.front() != 0 || all.back() != values.size(dim - 1)) {
       check_ascending(kOp, all, values.size(dim - 1));
       const ReplayViews replay;
       x.values = values.slice(dim - 1, all.front(), all.back());
-      own = offsets - all.front();
+      own = own - all.front();
     }
   }
-  x.structure.raggedness = checked(kOp, own, lengths, x.values.sym_size(dim - 1));
+  x.structure.raggedness = checked(kOp, own, lengths, x.values.sym_size(dim - 1), values.device());
   check_hint(kOp, x.raggedness(), min_length, false);
   check_hint(kOp, x.raggedness(), max_length, true);
   return wrap_view(x);
@@ -95,21 +123,31 @@ Tensor from_windows(const Tensor& padded, const Tensor& given_starts, const Tens
   const SymInt batch = padded.sym_size(0);
   const auto for_each_sequence = [&](const char* name, const Tensor& given) {
     const Tensor vector = given.dim() == 0 ? given.unsqueeze(0) : given;
-    check_index_vector(kOp, name, vector, padded.device());
+    check_index_vector(kOp, name, vector, vector_device(vector, padded));
     TORCH_CHECK(known_equal(vector.sym_size(0), 1) || expect(vector.sym_size(0).sym_eq(batch)), kOp,
                 ": ", name, " must have 1 or ", batch, " elements, but got ", vector.sym_size(0));
     return cast(known_equal(vector.sym_size(0), batch) ? vector : vector.expand_symint({batch}),
                 at::kLong);
   };
-  const Tensor starts = for_each_sequence("starts", given_starts);
-  const Tensor lengths = for_each_sequence("lengths", given_lengths);
-  const Tensor offsets = prim::window_offsets(starts, lengths, padded.sym_size(1));
+  Tensor starts = for_each_sequence("starts", given_starts);
+  OptionalTensor lengths = for_each_sequence("lengths", given_lengths);
+  bring_to_host(starts, lengths);
+  const Tensor offsets = prim::window_offsets(starts, *lengths, padded.sym_size(1));
   const ReplayViews replay;
   const Tensor values =
       padded.view_symint(concat({batch * padded.sym_size(1)}, padded.sym_sizes().slice(2)));
   return wrap_view({values,
-                    {Raggedness::with_holes(offsets, lengths.clone(at::MemoryFormat::Contiguous),
-                                            values.sym_size(0))}});
+                    {Raggedness::with_holes(offsets, copy_of(*lengths), values.sym_size(0))
+                         ->to(padded.device())}});
+}
+
+Tensor from_start(const Tensor& padded, int64_t start, const Tensor& lengths) {
+  if (!is_host_vector(lengths)) {
+    return from_windows(padded, at::full({1}, start, lengths.options().dtype(at::kLong)), lengths);
+  }
+  const Tensor starts = new_host_vector(lengths.numel());
+  std::fill_n(starts.data_ptr<int64_t>(), starts.numel(), start);
+  return from_windows(padded, starts, lengths);
 }
 
 Tensor from_sequences(at::TensorList sequences, std::optional<at::ScalarType> dtype,
@@ -160,7 +198,7 @@ Tensor from_sequences(at::TensorList sequences, std::optional<at::ScalarType> dt
     for (const Tensor& sequence : sequences) {
       all.push_back(all.back() + sequence.size(dim));
     }
-    offsets = at::tensor(all).to(values.device());
+    offsets = upload(at::tensor(all), values.device());
   }
   return wrap({values, {Raggedness::from_offsets(offsets, values.sym_size(dim)), dim + 1}});
 }
@@ -191,12 +229,14 @@ Tensor from_parts(const Tensor& values, at::TensorList tensors, int64_t dim, int
     return wrap({values, structure.rebuilt(tensors, rows)});
   }
   if (minor_dim == 0) {
-    structure.raggedness = checked(
-        kOp, tensors[0], tensors.size() == 2 ? OptionalTensor(tensors[1]) : std::nullopt, rows);
+    structure.raggedness =
+        checked(kOp, tensors[0], tensors.size() == 2 ? OptionalTensor(tensors[1]) : std::nullopt,
+                rows, values.device());
   } else {
     const auto side = [&](const Tensor& offsets) {
       check_offsets_form(kOp, offsets, values.device());
-      return checked(kOp, offsets, std::nullopt, numbers(on_host(offsets)).back());
+      const Tensor host = on_host(offsets);
+      return checked(kOp, host, std::nullopt, numbers(host).back(), values.device());
     };
     structure.pairing = Pairing::of(side(tensors[0]), side(tensors[1]));
     structure.raggedness = structure.pairing->cells();

@@ -11,6 +11,8 @@ Tensor from_values(const Tensor& values, const Tensor& offsets, const OptionalTe
 
 // A view of rows starts[i] to starts[i] + lengths[i] of each padded[i].
 Tensor from_windows(const Tensor& padded, const Tensor& starts, const Tensor& lengths);
+// The same, with one start for all.
+Tensor from_start(const Tensor& padded, int64_t start, const Tensor& lengths);
 
 // A copy of the sequences, which may differ in one dim.
 Tensor from_sequences(at::TensorList sequences, std::optional<at::ScalarType> dtype,

@@ -27,6 +27,7 @@ class Lazy {
     return *known;
   }
 
+  bool is_made() const { return value_.load(std::memory_order_acquire) != nullptr; }
   void reset() { delete value_.exchange(nullptr); }
 
  private:

@@ -34,11 +34,6 @@ Tensor new_host_vector(int64_t size) {
   return at::detail::empty_cpu({size}, at::kLong);
 }
 
-Tensor on_host(const Tensor& vector) {
-  const bool ready = vector.is_cpu() && vector.scalar_type() == at::kLong && vector.is_contiguous();
-  return ready ? vector : vector.to(at::kCPU, at::kLong).contiguous();
-}
-
 std::span<const int64_t> numbers(const Tensor& host_vector) {
   return {host_vector.const_data_ptr<int64_t>(), static_cast<size_t>(host_vector.numel())};
 }
@@ -54,6 +49,15 @@ void check_ascending(std::string_view op, std::span<const int64_t> offsets, int6
 }
 
 void check_packed(std::string_view op, std::span<const int64_t> offsets, int64_t rows) {
+  // Every op runs this, so the usual case goes without branches: a sign bit marks any fault.
+  uint64_t signs = 0;
+#pragma GCC unroll 4
+  for (size_t i = 1; i < offsets.size(); ++i) {
+    signs |= offsets[i] | (static_cast<uint64_t>(offsets[i]) - offsets[i - 1]);
+  }
+  if (signs >> 63 == 0 && offsets.front() == 0 && offsets.back() == rows) {
+    return;
+  }
   check_ascending(op, offsets, rows);
   TORCH_CHECK(offsets[0] == 0, op, ": offsets must begin at 0, but offsets[0] = ", offsets[0]);
   TORCH_CHECK(offsets.back() == rows, op, ": offsets must end at the ", rows,
@@ -81,7 +85,7 @@ Tensor ends_of(const Tensor& offsets) {
   return offsets.slice(0, 1);
 }
 
-// On the CPU these two are plain loops: a batch is so small that dispatch would be most of the
+// On the CPU these three are plain loops: a batch is so small that dispatch would be most of the
 // cost.
 Tensor lengths_of(const Tensor& offsets) {
   if (is_host_vector(offsets)) {
@@ -107,6 +111,16 @@ Tensor offsets_of(const Tensor& lengths) {
     return offsets;
   }
   return at::constant_pad_nd(lengths.cumsum(0), {1, 0});
+}
+
+Tensor multiples(const SymInt& count, const SymInt& step, const Tensor& like) {
+  if (is_host_vector(like)) {
+    Tensor result = new_host_vector(count.expect_int());
+    std::generate_n(result.data_ptr<int64_t>(), result.numel(),
+                    [i = uint64_t{0}, by = step.expect_int()]() mutable { return by * i++; });
+    return result;
+  }
+  return iota(count, like.device()) * at::Scalar(step);
 }
 
 void require(const Tensor& holds, const std::string& message, at::TensorList facts, Fault fault) {

@@ -1,7 +1,7 @@
 // Validation of offsets and lengths, and arithmetic on them.
 #pragma once
 
-#include "core/symbolic.h"
+#include "core/mirror.h"
 
 namespace jagged {
 
@@ -13,8 +13,6 @@ void check_offsets_form(std::string_view op, const Tensor& offsets, at::Device d
 // Whether a loop may stand in for ops on it: it is as on_host() gives, and no mode is watching.
 bool is_host_vector(const Tensor& vector);
 Tensor new_host_vector(int64_t size);
-// Contiguous int64 on the CPU; the same tensor if it is that already.
-Tensor on_host(const Tensor& vector);
 std::span<const int64_t> numbers(const Tensor& host_vector);
 
 // Offsets ascend within [0, rows].
@@ -29,11 +27,14 @@ Tensor starts_of(const Tensor& offsets);
 Tensor ends_of(const Tensor& offsets);
 Tensor lengths_of(const Tensor& offsets);
 Tensor offsets_of(const Tensor& lengths);
+// The first `count` multiples of `step`, from 0, on the device of `like`.
+Tensor multiples(const SymInt& count, const SymInt& step, const Tensor& like);
 
 enum class Fault : uint8_t { Runtime, Index };
 
 // Raises at the first element of `holds` that is false: now, or when a traced graph runs. In the
 // message, {} stands for that element's index, and {0}, {1}... for the facts at that index.
+// For `holds` on a GPU, a Runtime fault waits for the answer, and an Index fault is asserted there.
 void require(const Tensor& holds, const std::string& message, at::TensorList facts = {},
              Fault fault = Fault::Runtime);
 

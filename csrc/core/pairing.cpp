@@ -2,6 +2,8 @@
 
 #include "core/primitives.h"
 
+#include <numeric>
+
 namespace jagged {
 
 Pairing::Pairing(RaggednessPtr major, RaggednessPtr minor, std::optional<SymInt> cells)
@@ -21,6 +23,8 @@ PairingPtr Pairing::of(const RaggednessPtr& major, const RaggednessPtr& minor,
     }
     TORCH_CHECK(count < 0x1p60, "two ragged dims of these lengths would hold ", count,
                 " elements, which overflows a tensor's size");
+    cells =
+        cells.value_or(std::inner_product(down.begin(), down.end(), across.begin(), int64_t{0}));
   }
   return std::make_shared<Pairing>(major->packed(), minor->packed(), std::move(cells));
 }
@@ -46,7 +50,7 @@ Tensor Pairing::spread_major(const Tensor& rows) const {
 
 Tensor Pairing::spread_minor(const Tensor& rows) const {
   return prim::take_ranges(rows, major_->spread(minor_->starts()), lines()->offsets(),
-                           cells()->rows());
+                           cells()->rows(), false);
 }
 
 Tensor Pairing::transpose(const Tensor& values) const {

@@ -67,10 +67,11 @@ inline const Primitive<Tensor(In values, In offsets, bool largest)> running_extr
 inline const Primitive<Tensor(In values, In offsets, bool descending)> argsort{"argsort"};
 inline const Primitive<Tensor(In values, In offsets, SymInt k, bool largest)> argtopk{"_argtopk"};
 
-inline const Primitive<Tensor(In source, In starts, In offsets, SymInt rows)> take_ranges{
-    "_take_ranges"};
-inline const Primitive<Tensor(In values, In starts, In offsets, SymInt rows,
-                              const at::Scalar& fill)>
+// `ordered` says that the ranges ascend and do not overlap.
+inline const Primitive<Tensor(In source, In starts, In offsets, SymInt rows, bool ordered)>
+    take_ranges{"_take_ranges"};
+inline const Primitive<Tensor(In values, In starts, In offsets, SymInt rows, const at::Scalar& fill,
+                              bool ordered)>
     put_ranges{"_put_ranges"};
 inline const Primitive<Tensor(at::TensorList values, at::TensorList offsets)> cat{"cat"};
 inline const Primitive<Tensor(In values, In offsets, std::optional<SymInt> width,

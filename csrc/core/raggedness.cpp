@@ -17,8 +17,8 @@ Tensor lasting(Tensor tensor) {
 } // namespace
 
 Raggedness::Raggedness(Tensor offsets, Tensor lengths, std::optional<SymInt> rows, Tensor identity)
-    : offsets_(lasting(std::move(offsets))),
-      stated_lengths_(lasting(std::move(lengths))),
+    : offsets_(mirrored(lasting(std::move(offsets)))),
+      stated_lengths_(mirrored(lasting(std::move(lengths)))),
       identity_(std::move(identity)),
       opaque_(is_opaque(offsets_)) {
   if (rows) {
@@ -60,8 +60,10 @@ SymInt Raggedness::longest() const {
 
 RaggednessPtr Raggedness::packed() const {
   return has_holes() ? packed_.get([&] {
-    return std::make_shared<const Raggedness>(offsets_of(stated_lengths_), Tensor(), std::nullopt,
-                                              stated_lengths_);
+    const Tensor host = opaque_ ? Tensor() : known_on_host(stated_lengths_);
+    return std::make_shared<const Raggedness>(
+        host.defined() ? upload(offsets_of(host), device()) : offsets_of(stated_lengths_), Tensor(),
+        std::nullopt, stated_lengths_);
   })
                      : shared_from_this();
 }
@@ -75,12 +77,29 @@ RaggednessPtr Raggedness::scaled(const SymInt& factor) const {
                                       rows() * factor);
 }
 
+RaggednessPtr Raggedness::tiled(const SymInt& copies) const {
+  if (!is_host_vector(offsets_)) {
+    return from_lengths(lengths().repeat_symint({copies}), rows() * copies);
+  }
+  const auto ends = numbers(offsets_).subspan(1);
+  const Tensor all = new_host_vector(std::ssize(ends) * copies.expect_int() + 1);
+  int64_t* last = all.data_ptr<int64_t>();
+  *last = 0;
+  for (int64_t i = 0; i < copies; ++i, last += ends.size()) {
+    std::ranges::transform(ends, last + 1, [base = *last](int64_t end) { return base + end; });
+  }
+  return from_offsets(all, *last);
+}
+
 RaggednessPtr Raggedness::to(at::Device target) const {
   if (target == device()) {
     return shared_from_this();
   }
-  return std::make_shared<Raggedness>(offsets_.to(target),
-                                      has_holes() ? stated_lengths_.to(target) : Tensor(), rows());
+  const auto moved = [&](const Tensor& vector) {
+    return opaque_ ? vector.to(target) : upload(on_host(vector), target);
+  };
+  return std::make_shared<Raggedness>(moved(offsets_),
+                                      has_holes() ? moved(stated_lengths_) : Tensor(), rows());
 }
 
 const Raggedness::Facts& Raggedness::facts() const {
@@ -88,7 +107,8 @@ const Raggedness::Facts& Raggedness::facts() const {
                               "this use of a jagged tensor needs its lengths, which are unknown "
                               "while tracing or on the meta device");
   return facts_.get([&] {
-    Facts facts{on_host(offsets_), on_host(lengths())};
+    Facts facts{on_host(offsets_)};
+    facts.lengths = has_holes() ? on_host(stated_lengths_) : lasting(lengths_of(facts.offsets));
     const auto all = numbers(facts.lengths);
     facts.shortest = all.empty() ? 0 : all[0];
     uint64_t hash = all.size();
@@ -127,31 +147,36 @@ void Raggedness::require_same_lengths(std::string_view op, const Raggedness& oth
   TORCH_CHECK(expect(batch().sym_eq(other.batch())), op,
               ": jagged operands must have equal lengths, but their batches hold ", batch(),
               " and ", other.batch(), " sequences");
-  require(lengths() == other.lengths(),
+  const bool known = !opaque_ && !other.opaque_;
+  const Tensor& own = known ? facts().lengths : lengths();
+  const Tensor& others = known ? other.facts().lengths : other.lengths();
+  require(own == others,
           c10::str(op,
                    ": jagged operands must have equal lengths, but sequence {} has {0} rows in one "
                    "and {1} in the other"),
-          {lengths(), other.lengths()});
+          {own, others});
 }
 
 void Raggedness::require_length(std::string_view op, const SymInt& length,
                                 std::string_view reason) const {
   if (opaque_ || !known_uniform(length.expect_int())) {
-    const Tensor wanted = at::full_like(lengths(), at::Scalar(length));
+    const Tensor& own = lengths_to_check();
+    const Tensor wanted = at::full_like(own, at::Scalar(length));
     require(
-        lengths() == wanted,
+        own == wanted,
         c10::str(op, ": ", reason, ", so every length must be {0}, but sequence {} has length {1}"),
-        {wanted, lengths()});
+        {wanted, own});
   }
 }
 
 void Raggedness::require_at_least(std::string_view op, const SymInt& length, Fault fault) const {
   if (opaque_ || facts().shortest < length) {
-    const Tensor wanted = at::full_like(lengths(), at::Scalar(length));
+    const Tensor& own = lengths_to_check();
+    const Tensor wanted = at::full_like(own, at::Scalar(length));
     const char* need =
         known_equal(length, 1) ? "no sequence may be empty" : "every length must be at least {0}";
-    require(lengths() >= wanted, c10::str(op, ": ", need, ", but sequence {} has length {1}"),
-            {wanted, lengths()}, fault);
+    require(own >= wanted, c10::str(op, ": ", need, ", but sequence {} has length {1}"),
+            {wanted, own}, fault);
   }
 }
 
@@ -169,16 +194,17 @@ Tensor Raggedness::compact(const Tensor& values, int64_t dim) const {
   }
   const RaggednessPtr real = packed();
   return move_dim(
-      prim::take_ranges(move_dim(values, dim, 0), starts(), real->offsets(), real->rows()), 0, dim);
+      prim::take_ranges(move_dim(values, dim, 0), starts(), real->offsets(), real->rows(), true), 0,
+      dim);
 }
 
 Tensor Raggedness::with_zero_holes(const Tensor& packed_values, int64_t dim) const {
   if (!has_holes()) {
     return packed_values;
   }
-  return move_dim(
-      prim::put_ranges(move_dim(packed_values, dim, 0), starts(), packed()->offsets(), rows(), 0),
-      0, dim);
+  return move_dim(prim::put_ranges(move_dim(packed_values, dim, 0), starts(), packed()->offsets(),
+                                   rows(), 0, true),
+                  0, dim);
 }
 
 Tensor Raggedness::stored_rows() const {

@@ -25,6 +25,8 @@ class Raggedness : public std::enable_shared_from_this<Raggedness> {
 
   const Tensor& offsets() const { return offsets_; }
   const Tensor& lengths() const;
+  // On the host if they can be, where a check on them need not wait for a device.
+  const Tensor& lengths_to_check() const { return opaque_ ? lengths() : facts().lengths; }
   Tensor starts() const { return starts_of(offsets_); }
   SymInt batch() const { return offsets_.sym_size(0) - 1; }
   at::Device device() const { return offsets_.device(); }
@@ -36,6 +38,8 @@ class Raggedness : public std::enable_shared_from_this<Raggedness> {
   // The same lengths without holes.
   RaggednessPtr packed() const;
   RaggednessPtr scaled(const SymInt& factor) const;
+  // The rows of `copies` such batches, one after another. It needs this one packed.
+  RaggednessPtr tiled(const SymInt& copies) const;
   RaggednessPtr to(at::Device device) const;
 
   // When it is opaque, lengths are unknown until a traced graph runs and the facts are not

@@ -53,6 +53,13 @@ inline Tensor move_dim(const Tensor& tensor, int64_t from, int64_t to) {
                                     : tensor.movedim(from, to);
 }
 
+// Whether (rows, ...) is stored column after column, as attention scores are. Each column is then a
+// batch of its own, and needs no transposing; see Raggedness::tiled.
+inline bool rows_are_innermost(const Tensor& rows) {
+  return rows.dim() > 1 && !rows.is_contiguous_or_false() &&
+         move_dim(rows, 0, rows.dim() - 1).is_contiguous_or_false();
+}
+
 inline Tensor cast(const Tensor& tensor, at::ScalarType dtype) {
   return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
 }

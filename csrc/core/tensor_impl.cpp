@@ -12,6 +12,11 @@ c10::DispatchKeySet keys_for(const Tensor& values) {
 
 } // namespace
 
+void refuse_transform(std::string_view op, c10::DispatchKey layer) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!c10::impl::tls_is_dispatch_key_included(layer), op,
+                              ": torch.func transforms are not supported with jagged tensors");
+}
+
 JaggedImpl::JaggedImpl(Tensor values, Structure structure)
     : TensorImpl(keys_for(values), values.dtype(), values.device()),
       values_(std::move(values)),
@@ -91,10 +96,7 @@ int64_t JaggedImpl::dim_custom() const {
 
 SymIntArrayRef JaggedImpl::sym_sizes_custom() const {
   // A transform asks this of every tensor that it meets, before it applies dense rules to it.
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode),
-      "torch.func transforms are not supported with jagged tensors. Apply them to torch.ops.jagged "
-      "on the values and offsets");
+  refuse_transform("size", c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
   return sizes_.get([&] {
     SymShape sizes = concat({structure_.raggedness->batch()}, values_.sym_sizes());
     for (int64_t d = 1; d < std::ssize(sizes); ++d) {
@@ -119,6 +121,9 @@ int64_t JaggedImpl::size_custom(int64_t d) const {
 }
 
 at::IntArrayRef JaggedImpl::sizes_custom() const {
+  if (!kCanExcuseGradientLayout && is_accumulating_gradient()) {
+    return {}; // autograd only compares them to warn
+  }
   TORCH_CHECK_NOT_IMPLEMENTED(false, "this needs integer sizes, which a jagged tensor of shape ",
                               sym_sizes_custom(), " lacks");
 }

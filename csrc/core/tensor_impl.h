@@ -62,6 +62,9 @@ class JaggedImpl final : public c10::TensorImpl {
   Lazy<SymShape> sizes_, strides_;
 };
 
+// Raises inside a torch.func transform, which has the given key set at that point.
+void refuse_transform(std::string_view op, c10::DispatchKey layer);
+
 inline bool is_jagged(const Tensor& tensor) {
   return tensor.defined() && tensor.key_set().has(kJaggedKey);
 }

@@ -1,6 +1,8 @@
 // The parts of LibTorch that the core and the ops use. This is the precompiled header.
 #pragma once
 
+#include "core/versions.h"
+
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 #include <ATen/core/dispatch/Dispatcher.h>

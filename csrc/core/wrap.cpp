@@ -36,7 +36,7 @@ struct WrapBackward final : autograd::Node {
 template <class Backward>
 void record(const Tensor& input, const Tensor& output, const Structure& structure) {
   if (records_gradient(input)) {
-    const auto node = c10::make_intrusive<Backward>(structure);
+    const auto node = make_node<Backward>(structure);
     node->set_next_edges(autograd::collect_next_edges(input));
     autograd::set_history(output, node);
   }

@@ -1,6 +1,9 @@
 // What kernels are given, on any device: pointers and sizes. Callers validate all of it.
+// The functions are constexpr so that device code may call them.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 
 namespace jagged::kernels {
@@ -10,15 +13,44 @@ enum class Reduction : uint8_t { Sum, Mean, Prod, Max, Min };
 enum class Scan : uint8_t { Sum, Prod, LogSumExp };
 enum class Arithmetic : uint8_t { Add, Sub, Mul, Div };
 
-// A contiguous (offsets[batch], width) array, cut into sequences.
+constexpr int64_t ceil_div(int64_t value, int64_t step) {
+  return (value + step - 1) / step;
+}
+
+struct Range {
+  int64_t begin, end;
+
+  constexpr int64_t size() const { return end - begin; }
+  constexpr bool empty() const { return end <= begin; }
+};
+
+// A contiguous (total, width) array, cut into sequences. `longest` need only be an upper bound.
 struct Rows {
   const int64_t* offsets;
   int64_t batch;
   int64_t width;
   DType dtype;
+  int64_t total, longest;
 
-  int64_t length(int64_t sequence) const { return offsets[sequence + 1] - offsets[sequence]; }
+  constexpr int64_t length(int64_t sequence) const {
+    return offsets[sequence + 1] - offsets[sequence];
+  }
 };
+
+// Where each sequence starts among `total` other rows.
+struct Ranges {
+  const int64_t* starts;
+  int64_t total;
+};
+
+struct Piece {
+  const int64_t* offsets;
+  int64_t total;
+  const void* data;
+};
+
+// One element, repeated.
+using Filler = std::array<std::byte, 16>;
 
 // A strided matrix for each sequence and head. Strides count elements.
 struct Matrices {
@@ -36,20 +68,21 @@ struct Matrices {
   struct Place {
     int64_t start, row_stride, column_stride;
   };
-  Place place(int64_t sequence, int64_t rows, int64_t columns) const {
+  constexpr Place place(int64_t sequence, int64_t rows, int64_t columns) const {
     return {(starts != nullptr ? starts[sequence] : sequence) * sequence_stride,
             row_stride == kRagged ? columns : row_stride,
             column_stride == kRagged ? rows : column_stride};
   }
 };
 
-// A size that is fixed, or is each sequence's length.
+// A size that is fixed or, given offsets, is each sequence's length. `size` is then their total.
 struct Extent {
   const int64_t* offsets;
-  int64_t fixed;
+  int64_t size;
+  int64_t longest = size;
 
-  int64_t of(int64_t sequence) const {
-    return offsets != nullptr ? offsets[sequence + 1] - offsets[sequence] : fixed;
+  constexpr int64_t of(int64_t sequence) const {
+    return offsets != nullptr ? offsets[sequence + 1] - offsets[sequence] : size;
   }
 };
 
@@ -60,6 +93,7 @@ struct GroupedMatmul {
   int64_t heads;
   Extent m, n, k;
   Matrices a, b, c;
+  int64_t cells = 0; // in one head of the matrices that are stored whole
 };
 
 // A (rows, heads, features) array whose features are adjacent.
@@ -76,6 +110,7 @@ struct Attention {
   int64_t batch;
   const int64_t* query_offsets;
   const int64_t* key_offsets;
+  int64_t query_rows, key_rows;
   int64_t heads, key_heads, head_size, value_size;
   Heads query, key, value;
   double scale;
@@ -90,9 +125,10 @@ struct Attention {
   const void* bias = nullptr;
   int64_t bias_head_stride = 0;
   const int64_t* pair_offsets = nullptr;
+  int64_t cells = 0;
 
   double dropout = 0;
-  uint64_t seed = 0;
+  const int64_t* seed = nullptr;
 
   // Contiguous (rows, heads, value_size), and (rows, heads) in the accumulation type.
   void* output = nullptr;

@@ -4,7 +4,7 @@
 #include "core/ragged_size.h"
 #include "ops/aten/registry.h"
 #include "ops/aten/write.h"
-#include "ops/jagged/sequences.h"
+#include "ops/jagged/devices.h"
 #include "python/varargs.h"
 
 #include <c10/util/ScopeExit.h>
@@ -72,6 +72,10 @@ std::tuple<int64_t, int64_t, int64_t> structure_dims(const Tensor& x) {
   return {structure.dim, structure.minor_dim, static_cast<int64_t>(structure.batch)};
 }
 
+Tensor host_lengths(const Tensor& x) {
+  return structure_of(x).raggedness->facts().lengths.clone();
+}
+
 Tensor rebuild(const Tensor& values, const std::vector<Tensor>& tensors, int64_t dim,
                int64_t minor_dim, int64_t batch) {
   return from_parts(values, tensors, dim, minor_dim, batch);
@@ -105,7 +109,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("stored_values", wrap_pybind_function(stored_values));
   m.def("structure_tensors", wrap_pybind_function(structure_tensors));
   m.def("structure_dims", wrap_pybind_function(structure_dims));
+  m.def("host_lengths", wrap_pybind_function(host_lengths));
   m.def("rebuild", wrap_pybind_function(rebuild));
+  m.def("from_start", wrap_pybind_function(from_start));
   m.def("swap_ragged_dims", wrap_pybind_function(swap_ragged_dims));
   m.def("assign", wrap_pybind_function(assign_at));
   m.def("gather_sizes", gather_sizes);

@@ -7,14 +7,57 @@ constructors of `torch.nested` return native tensors.
 import importlib
 from types import ModuleType
 
-import torch  # noqa: F401  (loads the libraries that the extension links to)
+from . import _loading  # noqa: F401
 
-from . import _flops, _storage  # noqa: F401  (they register themselves)
+# isort: split
+from . import _flops, _storage, distributed  # noqa: F401  (the first two register themselves)
+from ._arrays import from_arrow, from_numpy, to_arrow, to_numpy
+from ._collate import collate
+from ._forms import (
+    from_batch_index,
+    from_cu_seqlens,
+    from_lengths,
+    from_packed_sequence,
+    from_padded,
+    to_batch_index,
+    to_cu_seqlens,
+    to_lengths,
+    to_packed_sequence,
+    to_padded,
+)
+from ._lists import pack, unpack
 from ._patches import disable, enable
+from ._safetensors import load_safetensors, save_safetensors
+from ._sampler import TokenBudgetSampler
 from ._tensor import JaggedTensor
 
-__all__ = ["JaggedTensor", "disable", "enable"]
-__version__ = "0.1.0"
+__all__ = [
+    "JaggedTensor",
+    "TokenBudgetSampler",
+    "collate",
+    "disable",
+    "distributed",
+    "enable",
+    "from_arrow",
+    "from_batch_index",
+    "from_cu_seqlens",
+    "from_lengths",
+    "from_numpy",
+    "from_packed_sequence",
+    "from_padded",
+    "load_safetensors",
+    "pack",
+    "save_safetensors",
+    "to_arrow",
+    "to_batch_index",
+    "to_cu_seqlens",
+    "to_lengths",
+    "to_numpy",
+    "to_packed_sequence",
+    "to_padded",
+    "unpack",
+]
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> ModuleType:

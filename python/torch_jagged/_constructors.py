@@ -1,5 +1,6 @@
 """What stands in for the constructors inside torch.nested, with their signatures."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nested._internal.nested_tensor import NestedTensor
 from torch.utils._pytree import tree_map_only
 
+from . import _C
 from ._tensor import JaggedTensor
 
 _ops = torch.ops.jagged
@@ -46,6 +48,21 @@ def from_offsets(
 
 def from_windows(tensor: Tensor, starts: Tensor, lengths: Tensor) -> tuple[Tensor, None, None]:
     return _ops._from_windows.default(tensor, starts, lengths), None, None
+
+
+def direct_narrow(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`torch.nested.narrow`. Its usual call skips Python that costs more than the op."""
+
+    @functools.wraps(original)
+    def narrow(
+        tensor: Tensor, dim: int, start: Any, length: Any, layout: torch.layout | None = torch.strided
+    ) -> Tensor:
+        usual = layout is torch.jagged and dim == 1 and type(start) is int
+        if usual and type(tensor) is type(length) is Tensor and not torch.compiler.is_compiling():
+            return _C.from_start(tensor, start, length)
+        return original(tensor, dim, start, length, layout)
+
+    return narrow
 
 
 def from_list(

@@ -50,6 +50,7 @@ _PATCHES: list[tuple[Any, str, Callable[[Any], Any]]] = [
     (stock, "jagged_from_list", _replace(_constructors.from_list)),
     (stock, "jagged_from_tensor_and_lengths", _replace(_constructors.from_windows)),
     (stock, "nested_view_from_values_offsets", _replace(_constructors.from_offsets)),
+    (torch.nested, "narrow", _constructors.direct_narrow),
     # These two may already be held by reference, so it is their code that changes.
     (
         torch.nested.nested_tensor_from_jagged,

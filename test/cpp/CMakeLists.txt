@@ -1,20 +1,26 @@
 include("${PROJECT_SOURCE_DIR}/third_party/googletest.cmake")
 
-# The kernel tests are compiled once, and linked to plain and to sanitized kernels.
+set(JAGGED_SANITIZE -fsanitize=address,undefined -fno-sanitize-recover=all)
+
+# The kernel tests are compiled once, and linked to plain, sanitized and emulated kernels.
 add_library(kernel_cases OBJECT streaming_test.cpp products_test.cpp)
 target_compile_options(kernel_cases PRIVATE -O1)
+target_include_directories(kernel_cases PUBLIC .)
 target_link_libraries(kernel_cases PUBLIC GTest::gtest_main torch::cpu)
 
-add_executable(kernel_tests ${jagged_kernels_OBJECTS})
+add_executable(kernel_tests on_cpu.cpp ${jagged_kernels_OBJECTS})
 target_link_libraries(kernel_tests PRIVATE kernel_cases)
 
 if(NOT JAGGED_LINT)
-  set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_cpu_kernels(sanitized_kernels -O0 ${sanitize})
-  add_executable(sanitized_kernel_tests ${sanitized_kernels_OBJECTS})
+  add_cpu_kernels(sanitized_kernels -O0 ${JAGGED_SANITIZE})
+  add_executable(sanitized_kernel_tests on_cpu.cpp ${sanitized_kernels_OBJECTS})
   target_link_libraries(sanitized_kernel_tests PRIVATE kernel_cases)
-  target_link_options(sanitized_kernel_tests PRIVATE ${sanitize})
+  target_link_options(sanitized_kernel_tests PRIVATE ${JAGGED_SANITIZE})
 endif()
 
-add_executable(tensor_tests tensor_test.cpp)
+add_executable(tensor_tests tensor_test.cpp routes_test.cpp)
 target_link_libraries(tensor_tests PRIVATE torch_jagged GTest::gtest_main)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_subdirectory(../emulator ../emulator)
+endif()

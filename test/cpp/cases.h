@@ -1,7 +1,7 @@
 // Inputs for the kernel tests. Their oracle is ATen's dense op on each sequence, in double.
 #pragma once
 
-#include "kernels/cpu/kernels.h"
+#include "kernels/kernels.h"
 
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
@@ -14,6 +14,9 @@ namespace jagged::test {
 using at::Tensor;
 using kernels::DType;
 
+// Each test program defines this.
+const kernels::Kernels& kernels_under_test();
+
 struct Type {
   at::ScalarType aten;
   DType kernel;
@@ -23,7 +26,7 @@ struct Type {
   at::ScalarType wide() const { return aten == at::kDouble ? at::kDouble : at::kFloat; }
 };
 
-constexpr std::array kTypes{
+inline constexpr std::array kTypes{
     Type{at::kFloat, DType::Float, 2e-5}, Type{at::kDouble, DType::Double, 1e-11},
     Type{at::kBFloat16, DType::BFloat16, 2e-2}, Type{at::kHalf, DType::Half, 3e-3}};
 
@@ -32,13 +35,17 @@ class Batch {
   Batch(std::initializer_list<int64_t> lengths) {
     for (const int64_t length : lengths) {
       offsets_.push_back(offsets_.back() + length);
+      longest_ = std::max(longest_, length);
     }
   }
 
   int64_t size() const { return std::ssize(offsets_) - 1; }
   int64_t total() const { return offsets_.back(); }
   const int64_t* offsets() const { return offsets_.data(); }
-  kernels::Rows rows(int64_t width, DType dtype) const { return {offsets(), size(), width, dtype}; }
+  kernels::Rows rows(int64_t width, DType dtype) const {
+    return {offsets(), size(), width, dtype, total(), longest_};
+  }
+  kernels::Extent extent() const { return {offsets(), total(), longest_}; }
   Tensor part(const Tensor& values, int64_t i) const {
     return values.slice(0, offsets_[i], offsets_[i + 1]).to(at::kDouble);
   }
@@ -53,6 +60,7 @@ class Batch {
 
  private:
   std::vector<int64_t> offsets_{0};
+  int64_t longest_ = 0;
 };
 
 // Relative to the largest finite value wanted.
@@ -67,7 +75,8 @@ inline testing::AssertionResult close(const Tensor& got, const Tensor& want, dou
          << "off by " << (got - want).abs().max().item<double>() << " in shape " << got.sizes();
 }
 
-// Fills a tensor with `kernel`, at several thread counts, which must all give the same bits.
+// Fills a tensor with `kernel`, at several thread counts, which must all give the same bits. The
+// emulator has another order of threads each time.
 inline Tensor run(at::IntArrayRef shape, at::ScalarType dtype,
                   const std::function<void(void*)>& kernel) {
   Tensor first;

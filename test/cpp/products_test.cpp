@@ -11,7 +11,7 @@ class Products : public testing::TestWithParam<size_t> {
   void SetUp() override { at::manual_seed(0); }
 
   const Type& type = kTypes[GetParam()];
-  const cpu::VectorKernels& kernel = cpu::vector_kernels();
+  const Kernels& kernel = kernels_under_test();
 };
 
 Matrices ragged(void* data, const Batch& batch, int64_t width) {
@@ -30,7 +30,7 @@ TEST_P(Products, RaggedRows) {
         kernel.matmul({type.kernel,
                        batch.size(),
                        1,
-                       {batch.offsets(), 0},
+                       batch.extent(),
                        {nullptr, n},
                        {nullptr, k},
                        ragged(a.data_ptr(), batch, k),
@@ -46,7 +46,7 @@ TEST_P(Products, RaggedRows) {
 }
 
 TEST_P(Products, RaggedDepth) {
-  const Batch batch{0, 1, 7, 300, 0};
+  const Batch batch{0, 1, 7, 1100, 300, 0};
   constexpr int64_t kM = 21;
   constexpr int64_t kN = 80;
   const Tensor a = type.random({batch.total(), kM});
@@ -57,7 +57,7 @@ TEST_P(Products, RaggedDepth) {
                    1,
                    {nullptr, kM},
                    {nullptr, kN},
-                   {batch.offsets(), 0},
+                   batch.extent(),
                    {a.data_ptr(), batch.offsets(), kM, 0, 1, kM},
                    ragged(b.data_ptr(), batch, kN),
                    {out, nullptr, kM * kN, 0, kN, 1}});
@@ -65,6 +65,52 @@ TEST_P(Products, RaggedDepth) {
   EXPECT_TRUE(
       close(got, batch.each([&](int64_t i) { return batch.part(a, i).t().mm(batch.part(b, i)); }),
             type.tolerance));
+}
+
+TEST_P(Products, TwoRaggedDims) {
+  const Batch down{3, 0, 70, 2, 5};
+  const Batch across{4, 9, 66, 600, 0};
+  const Batch cells{12, 0, 4620, 1200, 0};
+  constexpr int64_t kWidth = 19;
+  const Tensor a = type.random({down.total(), kWidth});
+  const Tensor b = type.random({across.total(), kWidth});
+  const auto pairs = [&](void* data) {
+    return Matrices{data, cells.offsets(), 1, 0, Matrices::kRagged, 1};
+  };
+  const Tensor scores = run({cells.total()}, type.aten, [&](void* out) {
+    kernel.matmul({type.kernel,
+                   down.size(),
+                   1,
+                   down.extent(),
+                   across.extent(),
+                   {nullptr, kWidth},
+                   ragged(a.data_ptr(), down, kWidth),
+                   {b.data_ptr(), across.offsets(), kWidth, 0, 1, kWidth},
+                   pairs(out),
+                   cells.total()});
+  });
+  EXPECT_TRUE(close(scores, down.each([&](int64_t i) {
+    return down.part(a, i).mm(across.part(b, i).t()).flatten();
+  }),
+                    type.tolerance));
+  const Tensor mixed = run(a.sizes(), type.aten, [&](void* out) {
+    kernel.matmul({type.kernel,
+                   down.size(),
+                   1,
+                   down.extent(),
+                   {nullptr, kWidth},
+                   across.extent(),
+                   pairs(scores.data_ptr()),
+                   ragged(b.data_ptr(), across, kWidth),
+                   ragged(out, down, kWidth),
+                   cells.total()});
+  });
+  EXPECT_TRUE(close(mixed, down.each([&](int64_t i) {
+    return cells.part(scores, i)
+        .view({down.extent().of(i), across.extent().of(i)})
+        .mm(across.part(b, i));
+  }),
+                    type.tolerance));
 }
 
 struct AttentionCase {
@@ -95,6 +141,7 @@ TEST_P(Products, Attention) {
                                          {mixed, other, 4, 2, 5, 19},
                                          {mixed, other, 1, 1, 32, 8, Attention::kUnbounded, 0},
                                          {other, mixed, 2, 1, 8, 8, 20, 3, true},
+                                         {Batch{3, 35}, Batch{40, 2}, 1, 1, 136, 130},
                                          {skewed, skewed, 1, 1, 8, 8, 250, 0}};
   for (const AttentionCase& c : cases) {
     const std::array inputs{type.random({c.queries.total(), c.heads, c.size}),
@@ -106,11 +153,23 @@ TEST_P(Products, Attention) {
     const auto heads = [](const Tensor& t) {
       return Heads{t.data_ptr(), t.stride(0), t.stride(1)};
     };
-    kernels::Attention problem{type.kernel,      c.queries.size(), c.queries.offsets(),
-                               c.keys.offsets(), c.heads,          c.key_heads,
-                               c.size,           c.value_size,     heads(inputs[0]),
-                               heads(inputs[1]), heads(inputs[2]), 0.25,
-                               c.left,           c.right,          c.align_end,
+    kernels::Attention problem{type.kernel,
+                               c.queries.size(),
+                               c.queries.offsets(),
+                               c.keys.offsets(),
+                               c.queries.total(),
+                               c.keys.total(),
+                               c.heads,
+                               c.key_heads,
+                               c.size,
+                               c.value_size,
+                               heads(inputs[0]),
+                               heads(inputs[1]),
+                               heads(inputs[2]),
+                               0.25,
+                               c.left,
+                               c.right,
+                               c.align_end,
                                bias.data_ptr()};
     problem.logsumexp = logsumexp.data_ptr();
     const Tensor output = run(grad.sizes(), type.aten, [&](void* out) {

@@ -5,7 +5,6 @@ namespace jagged::test {
 namespace {
 
 using namespace kernels;
-using namespace kernels::cpu;
 
 struct Shape {
   Batch batch;
@@ -15,7 +14,8 @@ struct Shape {
 // Widths on both sides of each vector size, and sequences long enough for threads to share them.
 const std::vector<Shape>& shapes() {
   static const std::vector<Shape> all = [] {
-    std::vector<Shape> list{{{3, 300000, 0, 17}, 1}, {{2, 9000, 1}, 5}, {{1, 700}, 300}};
+    std::vector<Shape> list{
+        {{3, 300000, 0, 17}, 1}, {{2, 9000, 1}, 5}, {{1, 700}, 300}, {{600, 0, 1, 300}, 32}};
     for (const int64_t width : {1, 3, 8, 17, 64, 100, 157}) {
       list.push_back({{0, 1, 7, 0, 70, 33, 130, 2, 0}, width});
     }
@@ -28,7 +28,9 @@ class Streaming : public testing::TestWithParam<std::tuple<size_t, size_t>> {
  protected:
   void SetUp() override {
     at::manual_seed(0);
-    x = type.random({batch.total(), width});
+    // At a width of 8, rows are a multiple of 16 bytes but do not begin at one.
+    const int64_t skipped = width == 8 ? 1 : 0;
+    x = type.random({batch.total() * width + skipped}).slice(0, skipped).view({-1, width});
     dy = type.random({batch.total(), width});
   }
 
@@ -43,7 +45,7 @@ class Streaming : public testing::TestWithParam<std::tuple<size_t, size_t>> {
   const Batch& batch = shapes()[std::get<1>(GetParam())].batch;
   const int64_t width = shapes()[std::get<1>(GetParam())].width;
   const Rows rows = batch.rows(width, type.kernel);
-  const VectorKernels& kernel = vector_kernels();
+  const Kernels& kernel = kernels_under_test();
   Tensor x, dy;
 };
 
@@ -126,7 +128,7 @@ TEST_P(Streaming, Norm) {
 
 TEST_P(Streaming, Scan) {
   const auto scanned = [&](Scan kind) {
-    return like_x([&](void* out) { scan(rows, kind, x.data_ptr(), out); });
+    return like_x([&](void* out) { kernel.scan(rows, kind, x.data_ptr(), out); });
   };
   EXPECT_TRUE(
       close(scanned(Scan::Sum), each([](const Tensor& s) { return s.cumsum(0); }), type.tolerance));
@@ -135,9 +137,9 @@ TEST_P(Streaming, Scan) {
   EXPECT_TRUE(close(scanned(Scan::LogSumExp),
                     each([](const Tensor& s) { return s.logcumsumexp(0); }), type.tolerance));
   const Tensor ones = at::ones_like(x);
-  EXPECT_TRUE(
-      close(like_x([&](void* out) { recurrence(rows, true, ones.data_ptr(), x.data_ptr(), out); }),
-            each([](const Tensor& s) { return s.flip(0).cumsum(0).flip(0); }), type.tolerance));
+  EXPECT_TRUE(close(
+      like_x([&](void* out) { kernel.recurrence(rows, true, ones.data_ptr(), x.data_ptr(), out); }),
+      each([](const Tensor& s) { return s.flip(0).cumsum(0).flip(0); }), type.tolerance));
 }
 
 TEST_P(Streaming, Order) {
@@ -146,24 +148,43 @@ TEST_P(Streaming, Order) {
     return run({count, width}, at::kLong, [&](void* out) { f(static_cast<int64_t*>(out)); });
   };
   for (const bool largest : {false, true}) {
-    EXPECT_TRUE(
-        close(positions(batch.total(),
-                        [&](int64_t* out) { argsort(rows, largest, -1, x.data_ptr(), out); }),
-              each([&](const Tensor& s) { return s.argsort(true, 0, largest); }), 0));
     EXPECT_TRUE(close(
         positions(batch.total(),
-                  [&](int64_t* out) { running_arg_extreme(rows, largest, x.data_ptr(), out); }),
+                  [&](int64_t* out) { kernel.argsort(rows, largest, -1, x.data_ptr(), out); }),
+        each([&](const Tensor& s) { return s.argsort(true, 0, largest); }), 0));
+    EXPECT_TRUE(close(
+        positions(
+            batch.total(),
+            [&](int64_t* out) { kernel.running_arg_extreme(rows, largest, x.data_ptr(), out); }),
         each([&](const Tensor& s) { return std::get<1>(largest ? s.cummax(0) : s.cummin(0)); }),
         0));
-    EXPECT_TRUE(
-        close(positions(batch.size(),
-                        [&](int64_t* out) { arg_extreme(rows, largest, x.data_ptr(), out); }),
-              each([&](const Tensor& s) {
-                return s.numel() == 0 ? at::zeros({1, width}, at::kLong)
-                       : largest      ? s.argmax(0, true)
-                                      : s.argmin(0, true);
-              }),
-              0));
+    EXPECT_TRUE(close(
+        positions(batch.size(),
+                  [&](int64_t* out) { kernel.arg_extreme(rows, largest, x.data_ptr(), out); }),
+        each([&](const Tensor& s) {
+          return s.numel() == 0 ? at::zeros({1, width}, at::kLong)
+                 : largest      ? s.argmax(0, true)
+                                : s.argmin(0, true);
+        }),
+        0));
+  }
+}
+
+TEST_P(Streaming, TopK) {
+  const Batch full{41, 70, 40, 500};
+  x = type.random({full.total(), width}).mul(8).round(); // with ties
+  x[4][0] = std::nan("");
+  for (const int64_t keep : {1, 5, 40}) {
+    for (const bool largest : {false, true}) {
+      const Tensor got = run({full.size() * keep, width}, at::kLong, [&](void* out) {
+        kernel.argsort(full.rows(width, type.kernel), largest, keep, x.data_ptr(),
+                       static_cast<int64_t*>(out));
+      });
+      EXPECT_TRUE(close(got, full.each([&](int64_t i) {
+        return full.part(x, i).argsort(true, 0, largest).slice(0, 0, keep);
+      }),
+                        0));
+    }
   }
 }
 
@@ -176,20 +197,26 @@ TEST_P(Streaming, Copies) {
     doubled[i + 1] = 2 * batch.offsets()[i + 1];
   }
   const int64_t spaced_rows = batch.total() + 2 * batch.size();
+  const Ranges ranges{starts.data(), spaced_rows};
+  Filler filler{};
+  std::memcpy(filler.data(), at::full({8}, 0.3, type.aten).data_ptr(), filler.size());
   const Tensor spaced = run({spaced_rows, width}, type.aten, [&](void* out) {
-    kernel.put_ranges(bytes, starts.data(), x.data_ptr(), dy.data_ptr(), spaced_rows, out);
+    kernel.put_ranges(bytes, ranges, x.data_ptr(), filler, out);
   });
+  EXPECT_TRUE(close(spaced, each([&](const Tensor& s) {
+                      return at::cat({at::full({2, width}, 0.3, type.aten), s});
+                    }),
+                    0));
   EXPECT_TRUE(close(
-      spaced, each([&](const Tensor& s) { return at::cat({dy[0].expand({2, width}), s}); }), 0));
-  EXPECT_TRUE(close(
-      like_x([&](void* out) { kernel.take_ranges(bytes, starts.data(), spaced.data_ptr(), out); }),
-      x, 0));
+      like_x([&](void* out) { kernel.take_ranges(bytes, ranges, spaced.data_ptr(), out); }), x, 0));
   EXPECT_TRUE(close(like_x([&](void* out) { kernel.broadcast(bytes, dy.data_ptr(), out); }),
                     batch.each([&](int64_t i) { return dy[i].expand_as(batch.part(x, i)); }), 0));
-  const std::array pieces{Piece{batch.offsets(), x.data_ptr()},
-                          Piece{batch.offsets(), dy.data_ptr()}};
+  const std::array pieces{Piece{batch.offsets(), batch.total(), x.data_ptr()},
+                          Piece{batch.offsets(), batch.total(), dy.data_ptr()}};
   const Tensor joined = run({2 * batch.total(), width}, type.aten, [&](void* out) {
-    kernel.interleave({doubled.data(), batch.size(), bytes.width, {}}, pieces, out);
+    kernel.interleave(
+        {doubled.data(), batch.size(), bytes.width, {}, 2 * batch.total(), 2 * batch.total()},
+        pieces, out);
   });
   EXPECT_TRUE(close(
       joined, batch.each([&](int64_t i) { return at::cat({batch.part(x, i), batch.part(dy, i)}); }),

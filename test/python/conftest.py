@@ -1,11 +1,54 @@
+import contextlib
+
+import devices
 import hypothesis
 import pytest
 import torch
 
 import torch_jagged
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.differing_executors],
+)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=("cpu", "cuda", "emulated"),
+        help="run only the tests marked `devices`, on this one; else on the CPU and any GPU",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "emulated":
+        devices.register_emulated()
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("devices"):
+        chosen = metafunc.config.getoption("device")
+        names = [chosen] if chosen else ["cpu", *["cuda"] * torch.cuda.is_available()]
+        wanted = [name for name in names if name != "cpu" or marker.kwargs.get("cpu", True)]
+        metafunc.parametrize("device", wanted, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device"):
+        items[:] = [item for item in items if item.get_closest_marker("devices")]
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """It is torch's default device during the test, so the oracle runs there too."""
+    device = torch.device(getattr(request, "param", "cpu"))
+    with contextlib.nullcontext() if device.type == "cpu" else device:
+        yield device
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +61,7 @@ def backend():
 
 @pytest.fixture(params=["kernels", "composites"])
 def route(request):
-    """Runs a test on the CPU kernels, and on the ATen ops that serve other devices."""
+    """Runs a test on the kernels, and on the ATen ops that serve devices without any."""
     torch_jagged._C.set_kernels_enabled(request.param == "kernels")
     yield request.param
     torch_jagged._C.set_kernels_enabled(True)

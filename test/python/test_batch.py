@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from oracle import LAYOUTS, OTHER_LENGTHS, check, jagged, sequences, tokens
 from torch import cat
 
+pytestmark = pytest.mark.devices
 MASK = torch.tensor([True, False, True, True])
 PICK = torch.tensor([3, 0, -1])
 AT = torch.tensor([1, 2, -1])
@@ -32,7 +33,7 @@ CASES = {
     ),
     "x[jagged mask]": (lambda x: x[x[..., 0] > 0], lambda s: cat(s)[cat(s)[:, 0] > 0]),
     "pairs[1:]": (lambda x: (x @ x.mT)[1:][[1, 0]], lambda s: [t @ t.T for t in (s[2], s[1])]),
-    "index_select": (lambda x: x.index_select(0, PICK[:2]), lambda s: [s[3], s[0]]),
+    "index_select": (lambda x: x.index_select(0, PICK[:2].to(x.device)), lambda s: [s[3], s[0]]),
     "split": (lambda x: x.split([1, 3]), lambda s: (s[:1], s[1:])),
     "chunk": (lambda x: x.chunk(2), lambda s: (s[:2], s[2:])),
     "narrow": (lambda x: x.narrow(0, -3, 2), lambda s: s[1:3]),

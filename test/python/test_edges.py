@@ -29,6 +29,7 @@ OPS = {
 }
 
 
+@pytest.mark.devices
 @pytest.mark.parametrize("width", [1, 19])
 @pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf, -0.0, 1e4])
 @pytest.mark.parametrize("name", [name for name in OPS if name != "attention"])
@@ -39,6 +40,7 @@ def test_special_values_stay_in_their_sequence(name, special, width):
     check(OPS[name], parts, order=0, tol=2e-3)
 
 
+@pytest.mark.devices
 @pytest.mark.parametrize("name", OPS)
 def test_empty_batch_and_zero_width(name):
     x = nested_tensor_from_jagged(torch.ones(0, 3, requires_grad=True), torch.tensor([0]))

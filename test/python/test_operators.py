@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from cases import FAMILIES, NEED_ROWS, WRITES
 from oracle import LAYOUTS, LENGTHS, OTHER_LENGTHS, TOLERANCE, check, sequences, tokens
 
+pytestmark = pytest.mark.devices
 ANY_LENGTHS = [case for family in FAMILIES.values() for case in family]
 EVERY = ANY_LENGTHS + NEED_ROWS
 
@@ -14,7 +15,7 @@ def heads(x):
     return x.unflatten(-1, (2, -1)).transpose(1, 2)
 
 
-def run(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, writes=False, **options):
+def program_of(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, writes=False):
     weight = torch.randn(9, 6).to(dtype).requires_grad_()
 
     def program(x, y, z, s, i, c, m):
@@ -27,8 +28,7 @@ def run(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, writes=
         exec(case, names)
         return names["t"]
 
-    check(
-        program,
+    arguments = (
         sequences(6, lengths=lengths, dtype=dtype),
         sequences(6, lengths=lengths, dtype=dtype),
         sequences(6, lengths=other, dtype=dtype),
@@ -36,9 +36,13 @@ def run(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, writes=
         tokens(6, lengths),
         torch.randn(len(lengths), 6).to(dtype),
         torch.randn(len(lengths), 6, 6).to(dtype),
-        parameters=[weight],
-        **options,
     )
+    return program, arguments, weight
+
+
+def run(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, writes=False, **options):
+    program, arguments, weight = program_of(case, lengths, other, dtype, writes)
+    check(program, *arguments, parameters=[weight], **options)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

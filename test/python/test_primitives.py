@@ -9,7 +9,7 @@ from oracle import offsets_of
 
 ops = torch.ops.jagged
 LENGTHS = [3, 1, 4]
-OFFSETS, KEY_OFFSETS = offsets_of(LENGTHS), offsets_of([2, 2, 1])
+OFFSETS, KEY_LENGTHS = offsets_of(LENGTHS), [2, 2, 1]
 CELLS = 12
 
 
@@ -27,7 +27,7 @@ def attention_fields(offsets):
         rand(5, 1, 3),
         rand(5, 1, 2),
         offsets,
-        KEY_OFFSETS,
+        offsets_of(KEY_LENGTHS),
         None,
         None,
         None,
@@ -65,7 +65,7 @@ ARGUMENTS = {
     "broadcast": lambda o: (rand(3, 2), o, 8),
     "from_padded": lambda o: (rand(3, 5, 2), o, 8),
     "select": lambda o: (rand(8, 2), o, -1),
-    "cat": lambda o: ([rand(8, 2), rand(5, 2)], [o, KEY_OFFSETS]),
+    "cat": lambda o: ([rand(8, 2), rand(5, 2)], [o, offsets_of(KEY_LENGTHS)]),
     "matmul": lambda o: (rand(8, 2, 3), o, rand(3, 2, 3, 4)),
     "contract": lambda o: (rand(8, 3), rand(8, 2), o),
     "attention": lambda o: (*attention_fields(o)[:5], ones(5)),
@@ -74,8 +74,8 @@ ARGUMENTS = {
     "_argtopk": lambda o: (rand(8, 2), o, 1, True),
     "_take_ranges": lambda o: (rand(6, 2), torch.tensor([2, 0, 1]), o, 8),
     "_put_ranges": lambda o: (rand(8, 2), torch.tensor([0, 4, 6]), o, 11, 2.0),
-    "_pair_matmul": lambda o: (rand(8, 2, 3), rand(5, 2, 3), o, KEY_OFFSETS, CELLS),
-    "_pair_apply": lambda o: (rand(2, CELLS), rand(5, 2, 3), o, KEY_OFFSETS, 8, False),
+    "_pair_matmul": lambda o: (rand(8, 2, 3), rand(5, 2, 3), o, offsets_of(KEY_LENGTHS), CELLS),
+    "_pair_apply": lambda o: (rand(2, CELLS), rand(5, 2, 3), o, offsets_of(KEY_LENGTHS), 8, False),
 }
 FUSED = {
     "_attention": attention_fields,
@@ -104,11 +104,12 @@ def test_opcheck(name):
     torch.library.opcheck(getattr(ops, name).default, arguments)
 
 
+@pytest.mark.devices
 @pytest.mark.parametrize(
     "name", [name for name in ARGUMENTS if "arg" not in name and "running" not in name]
 )
 def test_gradcheck(name, route):
-    flat, spec = torch.utils._pytree.tree_flatten(ARGUMENTS[name](OFFSETS.int()))
+    flat, spec = torch.utils._pytree.tree_flatten(ARGUMENTS[name](offsets_of(LENGTHS).int()))
 
     def call(*flat):
         return getattr(ops, name)(*torch.utils._pytree.tree_unflatten(flat, spec))
@@ -172,6 +173,7 @@ def test_padding_never_truncates():
     )
 
 
+@pytest.mark.devices
 @pytest.mark.parametrize("window", [(None, None), (2, None), (0, 1)], ids=str)
 @pytest.mark.parametrize("align_end", [False, True])
 @pytest.mark.parametrize("causal", [False, True])
@@ -215,6 +217,6 @@ def test_attention_dropout():
 
     def seeded(*inputs):
         torch.manual_seed(1)
-        return ops.attention(*inputs, OFFSETS, KEY_OFFSETS, dropout_p=0.4)
+        return ops.attention(*inputs, OFFSETS, offsets_of(KEY_LENGTHS), dropout_p=0.4)
 
     assert torch.autograd.gradcheck(seeded, attention_fields(OFFSETS)[:3])

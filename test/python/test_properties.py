@@ -1,5 +1,6 @@
 """Random chains of ops on random lengths, layouts and dtypes."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -35,6 +36,7 @@ STEPS = {
 }
 
 
+@pytest.mark.devices
 @settings(max_examples=300)
 @given(
     lengths=st.lists(st.integers(0, 5) | st.integers(0, 70), min_size=1, max_size=6),

@@ -6,19 +6,19 @@
 namespace jagged::kernels::cpu {
 
 namespace DEFAULT {
-extern const VectorKernels kKernels;
+extern const Kernels kKernels;
 }
 #ifdef JAGGED_X86
 namespace AVX2 {
-extern const VectorKernels kKernels;
+extern const Kernels kKernels;
 }
 namespace AVX512 {
-extern const VectorKernels kKernels;
+extern const Kernels kKernels;
 }
 #endif
 
-const VectorKernels& vector_kernels() {
-  static const VectorKernels* const chosen = [] {
+const Kernels& kernels() {
+  static const Kernels* const chosen = [] {
 #ifdef JAGGED_X86
     const std::string capability = at::get_cpu_capability();
     if (capability == "AVX512") {

@@ -1,58 +1,10 @@
-// The CPU kernels. Each gives the same bits for any number of threads.
 #pragma once
 
-#include "kernels/arguments.h"
-
-#include <span>
+#include "kernels/kernels.h"
 
 namespace jagged::kernels::cpu {
 
-struct Piece {
-  const int64_t* offsets;
-  const void* data;
-};
-
-// The kernels of simd/, which are compiled once for each instruction set.
-struct VectorKernels {
-  // out is (batch, width). An empty sequence gives the identity, or NaN for a mean.
-  void (*reduce)(const Rows&, Reduction, const void* x, void* out);
-  // y = x (op) the (batch, width) operand's row for that sequence.
-  void (*combine)(const Rows&, Arithmetic, const void* x, const void* operand, void* y);
-  void (*softmax)(const Rows&, bool log, const void* x, void* y);
-  void (*softmax_backward)(const Rows&, bool log, const void* dy, const void* y, void* dx);
-  // Normalises each sequence as a whole: layer norm when centred, RMS norm when not.
-  void (*norm)(const Rows&, bool centred, double eps, const void* x, void* y);
-  void (*norm_backward)(const Rows&, bool centred, double eps, const void* dy, const void* x,
-                        void* dx);
-  void (*matmul)(const GroupedMatmul&);
-  void (*attention)(const Attention&);
-  void (*attention_backward)(const Attention&, const AttentionGradients&);
-
-  // For these copies an element is a byte: `width` is the size of a row, and dtype is unused.
-
-  // Sequence i of `out` is read from row starts[i] of `source` on.
-  void (*take_ranges)(const Rows& out_rows, const int64_t* starts, const void* source, void* out);
-  // Sequence i of `x` is written from row starts[i] of `out` on, and all other rows are `filler`.
-  // The ranges ascend and do not overlap.
-  void (*put_ranges)(const Rows&, const int64_t* starts, const void* x, const void* filler,
-                     int64_t out_rows, void* out);
-  // Each row of sequence i is row i of `source`.
-  void (*broadcast)(const Rows& out_rows, const void* source, void* out);
-  // Sequence i of `out` is sequence i of each piece in turn.
-  void (*interleave)(const Rows& out_rows, std::span<const Piece> pieces, void* out);
-};
-
-// Those for the instruction set that torch itself uses.
-const VectorKernels& vector_kernels();
-
-void scan(const Rows&, Scan, const void* x, void* y);
-// y[i] = b[i] + a[i] * y[i - 1] or, transposed, y[i] = b[i] + a[i + 1] * y[i + 1].
-void recurrence(const Rows&, bool transposed, const void* a, const void* b, void* y);
-// The position of the first extreme of each sequence. NaN is the extreme at both ends.
-void arg_extreme(const Rows&, bool largest, const void* x, int64_t* positions);
-// The position of the latest extreme up to each row.
-void running_arg_extreme(const Rows&, bool largest, const void* x, int64_t* positions);
-// Stable, with NaN as the largest. Given `keep` >= 0, only so many positions a sequence.
-void argsort(const Rows&, bool descending, int64_t keep, const void* x, int64_t* positions);
+// For the instruction set that torch itself uses. Results do not depend on the number of threads.
+const Kernels& kernels();
 
 } // namespace jagged::kernels::cpu

@@ -49,7 +49,7 @@ void parallel_rows(const Rows& rows, int64_t grain, const Body& body) {
 }
 
 // Calls body(sequence, first column, end column) on whole columns of every sequence, empty ones
-// too. Where threads share a sequence, they cut it at a multiple of `step` columns.
+// too. Where threads share a sequence, they cut it at the nearest multiple of `step` columns.
 template <class Body>
 void parallel_columns(const Rows& rows, int64_t step, int64_t grain, const Body& body) {
   const int64_t width = rows.width;
@@ -64,7 +64,7 @@ void parallel_columns(const Rows& rows, int64_t step, int64_t grain, const Body&
         return width;
       }
       const int64_t chunk = (rows.length(i) + 1) * step;
-      return std::min(width, (target - position(i) + chunk - 1) / chunk * step);
+      return std::min(width, (target - position(i) + chunk / 2) / chunk * step);
     };
     int64_t i = first_at(rows.batch, begin + 1, [&](int64_t k) { return position(k + 1); });
     const int64_t stop = first_at(rows.batch, end, position);

@@ -66,11 +66,6 @@ Tensor gather_segments(const Tensor& rows, const Raggedness& segments, const Ten
                                        : rows.gather(0, index.flatten(0, 1)).view_as(positions);
 }
 
-RaggednessPtr tiled(const Raggedness& raggedness, const SymInt& copies) {
-  return Raggedness::from_lengths(raggedness.lengths().repeat_symint({copies}),
-                                  raggedness.rows() * copies);
-}
-
 Results on_regular_dims(Call& call, const Jagged& x, at::IntArrayRef dims) {
   Dims shifted(dims.begin(), dims.end());
   for (int64_t& d : shifted) {

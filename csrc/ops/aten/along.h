@@ -42,9 +42,6 @@ class Along {
 Tensor gather_rows(const Tensor& rows, const Raggedness& segments, const Tensor& positions);
 Tensor gather_segments(const Tensor& rows, const Raggedness& segments, const Tensor& positions);
 
-// The rows of `copies` packed batches, one after another.
-RaggednessPtr tiled(const Raggedness& raggedness, const SymInt& copies);
-
 // The op on the values, with its "dim" argument shifted. Results that lose dims lose those.
 Results on_regular_dims(Call& call, const Jagged& x, at::IntArrayRef dims);
 

@@ -76,4 +76,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
   install<true>(m);
 }
 
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  install<true>(m);
+}
+
 } // namespace jagged

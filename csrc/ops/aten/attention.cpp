@@ -73,6 +73,12 @@ Results attention(Call& call) {
     set_mask(attention, mask, heads, queries, keys);
   }
   attention.scale = call.get<double>("scale").value_or(default_scale(query));
+  // On a GPU, the choice of a kernel goes by the lengths.
+  if (!query.is_cpu() && !queries.raggedness().opaque() && !keys.raggedness().opaque()) {
+    queries.raggedness().facts();
+    keys.raggedness().facts();
+  }
+  attention.same_lengths = queries.raggedness().known_same_lengths(keys.raggedness());
   attention.dropout_p = call["dropout_p"].toDouble();
   attention.right = call["is_causal"].toBool() ? prim::Bound(0) : std::nullopt;
   const Tensor result = heads.wrap_rows(attend(std::move(attention)), queries.structure.raggedness);

@@ -125,9 +125,9 @@ Tensor take_sequences(const Tensor& self, const Tensor& given) {
     return Raggedness::from_lengths(all->lengths().index_select(0, index));
   });
   const Raggedness& rows = *taken.raggedness;
-  return wrap(Jagged::from_rows(
-      prim::take_ranges(x.rows(), x.offsets().index_select(0, index), rows.offsets(), rows.rows()),
-      taken));
+  return wrap(Jagged::from_rows(prim::take_ranges(x.rows(), x.offsets().index_select(0, index),
+                                                  rows.offsets(), rows.rows(), false),
+                                taken));
 }
 
 Tensor checked_index(std::string_view op, const char* what, const Tensor& given,

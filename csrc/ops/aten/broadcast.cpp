@@ -120,8 +120,10 @@ Tensor Broadcast::jagged_values(const Jagged& x) const {
       return x.values;
     }
     if (is_single(x.raggedness()) && x.batch() == wanted.batch() &&
-        (x.raggedness().lengths() >= wanted.lengths().clamp_max(1)).all().item<bool>() &&
-        (x.raggedness().lengths() <= wanted.lengths()).all().item<bool>()) {
+        (x.raggedness().lengths_to_check() >= wanted.lengths_to_check().clamp_max(1))
+            .all()
+            .item<bool>() &&
+        (x.raggedness().lengths_to_check() <= wanted.lengths_to_check()).all().item<bool>()) {
       return spread(prim::to_padded(x.rows(), x.offsets(), 1, 0).squeeze(1));
     }
   }

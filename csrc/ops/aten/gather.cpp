@@ -116,7 +116,7 @@ Results scatter(Call& call) {
     }
     call["src"] = same ? given.rows()
                        : prim::take_ranges(given.rows(), given.segments().starts(), index.offsets(),
-                                           index.segments().rows());
+                                           index.segments().rows(), true);
   }
   call["index"] = operands.row_numbers(target, index);
   call["dim"] = 0;

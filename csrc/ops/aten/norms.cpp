@@ -18,7 +18,7 @@ Tensor normalised(std::string_view op, const Tensor& self, int64_t first, const 
   const Tensor offsets =
       first == 1
           ? x.offsets()
-          : tiled(x.raggedness(), product(ordered.sym_sizes().slice(0, first - 1)))->offsets();
+          : x.raggedness().tiled(product(ordered.sym_sizes().slice(0, first - 1)))->offsets();
   const Tensor result = norm(ordered.flatten(0, first - 1), offsets, eps);
   return wrap({move_dim(first == 1 ? result : result.view_as(ordered), first - 1, x.dim() - 1),
                x.structure});

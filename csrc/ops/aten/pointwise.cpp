@@ -3,8 +3,6 @@
 #include "ops/aten/broadcast.h"
 #include "ops/aten/write.h"
 
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-
 namespace jagged {
 namespace {
 
@@ -81,9 +79,8 @@ Results arithmetic(Call& call) {
 // After adding into a leaf's gradient, autograd would compare layouts by integer sizes, and fail.
 template <RuleFunction kAdd>
 Results accumulating(Call& call) {
-  if (dynamic_cast<torch::autograd::AccumulateGrad*>(torch::autograd::get_current_node().get()) !=
-      nullptr) {
-    c10::AutogradState::get_tls_state().set_grad_layout_enforcement_enabled(false);
+  if (is_accumulating_gradient()) {
+    excuse_gradient_layout();
   }
   return kAdd(call);
 }

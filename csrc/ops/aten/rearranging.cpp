@@ -70,7 +70,7 @@ Tensor pad_constant(const Tensor& x, int64_t dim, const SymInt& before, const Sy
           ? std::nullopt
           : std::optional(from.segments().rows() + from.segments().batch() * (before + after))));
   return to.wrap(prim::put_ranges(from.rows(), to.segments().starts() + at::Scalar(before),
-                                  from.offsets(), to.segments().rows(), fill));
+                                  from.offsets(), to.segments().rows(), fill, true));
 }
 
 Tensor pad_from_edges(const Tensor& x, int64_t dim, const SymInt& before, const SymInt& after,

@@ -112,6 +112,11 @@ Results quantile(Call& call) {
   return at::stack(results);
 }
 
+// x.norm() comes here, where the dense op of this name would warn that it is deprecated.
+Results frobenius_norm(Call& call) {
+  return at::linalg_vector_norm(call.tensor(), 2, call["dim"].toDimVector(), call["keepdim"].toBool());
+}
+
 Results linalg_norm(Call& call) {
   const Dims dims = call.dims(call.tensor().dim());
   const std::optional<at::Scalar> order =
@@ -152,7 +157,8 @@ const RuleTable kRules(
         {"any all _is_any_true _is_all_true", reduce<reducers::truth>, "DKD", kAny},
         {"count_nonzero", reduce<reducers::count_nonzero>, "DKD", kAny},
         {"var std var_mean std_mean", reduce<reducers::moments>, "DKD", kAny},
-        {"norm linalg_vector_norm frobenius_norm", reduce<reducers::norm>, "DKD", kAny},
+        {"norm linalg_vector_norm", reduce<reducers::norm>, "DKD", kAny},
+        {"frobenius_norm", frobenius_norm, "DKD", kAny},
         {"linalg_norm linalg_matrix_norm.str_ord", linalg_norm, "DKD", kAny},
         {"logsumexp special_logsumexp", reduce<reducers::logsumexp>, "DKD", kAny},
         {"median nanmedian kthvalue", reduce<reducers::order_statistic>, "DKD", kAny},

@@ -62,9 +62,8 @@ class Registry {
     add_listed(true);
     add_listed(false);
     for (const Table& table : tables()) {
-      const std::optional<at::Tag> tag = table.tag;
       for (const OperatorHandle& op : ops) {
-        if (tag && op.hasTag(*tag) && !is_out_form(op.schema())) {
+        if (table.tag && op.hasTag(*table.tag) && !is_out_form(op.schema())) {
           entries.try_emplace(op.operator_name(), table.family, table.rules.front());
         }
       }

@@ -49,7 +49,7 @@ Tensor elements(const Jagged& given) {
   const Tensor source = x.values.reshape_symint({blocks * rows.rows(), from.after()});
   return prim::take_ranges(source, starts.flatten(),
                            offsets_of(rows.lengths().repeat_interleave_symint(blocks)),
-                           source.sym_size(0));
+                           source.sym_size(0), false);
 }
 
 // The reverse of elements().
@@ -65,8 +65,8 @@ Tensor arranged(const Tensor& elements, const Groups& to) {
   const Tensor starts = rows.starts() * at::Scalar(blocks) +
                         iota(blocks, rows.device()).unsqueeze(1) * rows.lengths();
   const Tensor source = elements.reshape_symint({blocks * rows.rows(), to.after()});
-  return prim::take_ranges(source, starts.flatten(), tiled(rows, blocks)->offsets(),
-                           source.sym_size(0))
+  return prim::take_ranges(source, starts.flatten(), rows.tiled(blocks)->offsets(),
+                           source.sym_size(0), false)
       .view_symint(to.values);
 }
 

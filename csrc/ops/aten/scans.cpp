@@ -15,11 +15,9 @@ Results mapped(Call& call, const Tensor& x, int64_t dim) {
   const Along along(x, dim);
   const Tensor rows = input(call, along);
   Tensor result;
-  if (rows.dim() > 1 && !rows.is_contiguous_or_false() &&
-      move_dim(rows, 0, rows.dim() - 1).is_contiguous_or_false()) {
-    // The ragged dim is innermost, as in attention scores: each column is a batch of its own.
+  if (rows_are_innermost(rows)) {
     const Tensor columns = move_dim(rows, 0, rows.dim() - 1);
-    const RaggednessPtr all = tiled(along.segments(), product(rows.sym_sizes().slice(1)));
+    const RaggednessPtr all = along.segments().tiled(product(rows.sym_sizes().slice(1)));
     result =
         move_dim(kPrimitive(columns.flatten(), all->offsets()).view_as(columns), rows.dim() - 1, 0);
   } else {
@@ -68,7 +66,7 @@ Results topk(Call& call, const Tensor& x, int64_t dim) {
 }
 
 Results glu(Call& call, const Tensor& x, int64_t dim) {
-  const Tensor& lengths = structure_of(x).along(dim)->lengths();
+  const Tensor& lengths = structure_of(x).along(dim)->lengths_to_check();
   require(lengths.remainder(2) == 0,
           "glu: every length must be even, but sequence {} has length {0}", {lengths});
   const std::vector<Tensor> halves = x.chunk(2, call.dim(x.dim()));

@@ -42,7 +42,8 @@ Tensor copy_rows(const Tensor& x, int64_t dim, const Tensor& firsts, const Tenso
   const Along to = from.resized(Raggedness::from_lengths(counts));
   const Tensor starts = from.segments().starts() + from.per_segment(firsts);
   if (known_equal(step, 1)) {
-    return to.wrap(prim::take_ranges(from.rows(), starts, to.offsets(), to.segments().rows()));
+    return to.wrap(
+        prim::take_ranges(from.rows(), starts, to.offsets(), to.segments().rows(), true));
   }
   return to.wrap(from.rows().index_select(
       0, to.segments().spread(starts) + to.segments().positions() * at::Scalar(step)));

@@ -40,7 +40,7 @@ class Tape {
   // Rows of the input's sequences, as a dense batch of one.
   Tensor lay(const Tensor& rows, const at::Scalar& fill) const {
     return as_batch(prim::put_ranges(rows, slots_ * window_.stride + window_.before, x_.offsets(),
-                                     length_, fill));
+                                     length_, fill, true));
   }
 
   // Ones where the sequences are, and where their padding is too if that counts.
@@ -51,12 +51,12 @@ class Tape {
     shape[0] = x_.raggedness().rows() + x_.batch() * extra;
     return as_batch(prim::put_ranges(x_.values.new_ones_symint(shape),
                                      slots_ * window_.stride + (with_padding ? 0 : window_.before),
-                                     offsets, length_, 0));
+                                     offsets, length_, 0, true));
   }
 
   Tensor pick(const Tensor& dense) const {
     const Tensor rows = prim::take_ranges(move_dim(dense.squeeze(0), x_.dim() - 1, 0), slots_,
-                                          outputs_->offsets(), outputs_->rows());
+                                          outputs_->offsets(), outputs_->rows(), true);
     return wrap(Jagged::from_rows(rows, x_.structure.with(outputs_)));
   }
 
@@ -158,7 +158,7 @@ Results adaptive_pool(Call& call) {
       count == 1
           ? x.rows()
           : prim::take_ranges(x.rows(), (firsts + x.raggedness().starts().unsqueeze(1)).flatten(),
-                              ranges->offsets(), ranges->rows());
+                              ranges->offsets(), ranges->rows(), false);
   const auto shaped = [&](const Tensor& result) {
     return result.unflatten_symint(0, {x.batch(), count}).transpose(1, 2);
   };

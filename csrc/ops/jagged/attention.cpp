@@ -50,6 +50,9 @@ class Problem {
                     {heads, call.key_bias ? call.key.sym_size(0) : bias->sym_size(1)},
                     new_wide({}));
     }
+    if (call.seed) {
+      check_matches(kOp, "seed", *call.seed, {1}, at::empty({0}, query.options().dtype(at::kLong)));
+    }
     if (call.pair_bias) {
       pair_offsets_ = queries_.pair_offsets(keys_, call.pair_bias->sym_size(1));
     }
@@ -82,8 +85,10 @@ class Problem {
     const OptionalTensor& bias = call_.key_bias ? call_.key_bias : call_.pair_bias;
     return {.dtype = kernel_dtype(query),
             .batch = queries_.count(),
-            .query_offsets = queries_.offsets(),
-            .key_offsets = keys_.offsets(),
+            .query_offsets = queries_.offsets().const_data_ptr<int64_t>(),
+            .key_offsets = keys_.offsets().const_data_ptr<int64_t>(),
+            .query_rows = queries_.total(),
+            .key_rows = keys_.total(),
             .heads = query.size(1),
             .key_heads = call_.key.size(1),
             .head_size = query.size(2),
@@ -97,9 +102,10 @@ class Problem {
             .align_end = call_.align_end,
             .bias = bias ? contiguous(*bias) : nullptr,
             .bias_head_stride = bias && bias->size(0) > 1 ? bias->size(1) : 0,
-            .pair_offsets = call_.pair_bias ? pair_offsets_.data() : nullptr,
+            .pair_offsets = call_.pair_bias ? pair_offsets_.const_data_ptr<int64_t>() : nullptr,
+            .cells = call_.pair_bias ? bias->size(1) : 0,
             .dropout = call_.dropout_p,
-            .seed = call_.seed ? static_cast<uint64_t>(call_.seed->item<int64_t>()) : 0,
+            .seed = call_.seed ? call_.seed->const_data_ptr<int64_t>() : nullptr,
             .output = contiguous(output),
             .logsumexp = contiguous(logsumexp)};
   }
@@ -107,7 +113,7 @@ class Problem {
  private:
   const AttentionCall& call_;
   Sequences queries_, keys_;
-  std::vector<int64_t> pair_offsets_;
+  Tensor pair_offsets_;
   std::vector<Tensor> held_;
 };
 
@@ -119,7 +125,7 @@ prim::Two forward(Fields... fields) {
   const Tensor output = at::empty_symint(problem.output_shape(), call.query.options());
   const Tensor logsumexp = problem.new_wide(problem.logsumexp_shape());
   if (!is_complete(logsumexp)) {
-    kernels::cpu::vector_kernels().attention(problem.for_kernel(output, logsumexp));
+    kernels_for(output).attention(problem.for_kernel(output, logsumexp));
   }
   return {output, logsumexp};
 }
@@ -135,7 +141,7 @@ prim::Three backward(In grad, In output, In logsumexp, Fields... fields) {
   const Tensor key = new_like(call.key);
   const Tensor value = new_like(call.value);
   if (!is_opaque(query)) {
-    kernels::cpu::vector_kernels().attention_backward(
+    kernels_for(query).attention_backward(
         problem.for_kernel(output, logsumexp),
         {problem.heads(grad), query.data_ptr(), key.data_ptr(), value.data_ptr()});
   }
@@ -197,6 +203,7 @@ Tensor attention(In query, In key, In value, In query_offsets, In key_offsets,
   call.left = left;
   call.right = causal ? std::min<int64_t>(right.value_or(0), 0) : right;
   call.align_end = align_end;
+  call.same_lengths = query_offsets.is_same(key_offsets);
   return attend(std::move(call));
 }
 
@@ -220,6 +227,12 @@ Tensor attend(AttentionCall call) {
   if (!fused) {
     const Problem checked(call);
     return attend_unfused(call);
+  }
+  if (!call.query.is_cpu()) {
+    const Problem checked(call);
+    if (OptionalTensor result = attend_with_aten(call)) {
+      return *std::move(result);
+    }
   }
   if (call.dropout_p > 0) {
     call.seed = at::randint(std::numeric_limits<int64_t>::max() / 2, {1},

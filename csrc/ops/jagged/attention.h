@@ -15,6 +15,7 @@ struct AttentionCall {
   // See kernels::Attention.
   prim::Bound left, right;
   bool align_end = false;
+  bool same_lengths = false; // known of the queries and keys
 };
 
 inline double default_scale(const Tensor& query) {
@@ -24,6 +25,10 @@ inline double default_scale(const Tensor& query) {
 
 // Takes boolean masks as biases too, and draws the seed. Fused wherever that can serve.
 Tensor attend(AttentionCall call);
+
+// By one of ATen's variable-length CUDA kernels, or nothing where none can serve. It takes a call
+// that has been checked.
+OptionalTensor attend_with_aten(const AttentionCall& call);
 
 // From the primitives for two ragged dims: differentiable in everything, to any order, on any
 // device, but it holds all the scores.

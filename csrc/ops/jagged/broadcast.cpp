@@ -18,10 +18,10 @@ Tensor broadcast(const Tensor& dense, const Tensor& offsets, SymInt rows) {
     return out;
   }
   if (!has_copy_kernel(dense)) {
-    return out.copy_(dense.repeat_interleave(sequences.lengths(dense.device()), 0, out.size(0)));
+    return out.copy_(dense.repeat_interleave(sequences.lengths(), 0, out.size(0)));
   }
-  kernels::cpu::vector_kernels().broadcast(sequences.byte_rows(out),
-                                           dense.contiguous().const_data_ptr(), out.data_ptr());
+  kernels_for(out).broadcast(sequences.byte_rows(out), dense.contiguous().const_data_ptr(),
+                             out.data_ptr());
   return out;
 }
 
@@ -44,9 +44,8 @@ Tensor combine(const Tensor& values, const Tensor& dense, const Tensor& offsets)
                      : kKind == Arithmetic::Mul ? values * other
                                                 : values / other);
   }
-  kernels::cpu::vector_kernels().combine(sequences.rows(values), kKind,
-                                         values.contiguous().const_data_ptr(),
-                                         dense.contiguous().const_data_ptr(), out.data_ptr());
+  kernels_for(out).combine(sequences.rows(values), kKind, values.contiguous().const_data_ptr(),
+                           dense.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 

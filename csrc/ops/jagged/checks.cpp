@@ -19,12 +19,13 @@ Tensor checked_offsets(const Tensor& offsets, const OptionalTensor& lengths, Sym
   if (is_opaque(copy)) {
     return copy;
   }
-  const Tensor host = on_host(copy.copy_(offsets));
+  copy.copy_(offsets);
   if (lengths) {
+    const Tensor host = on_host(offsets);
     check_ascending(op, numbers(host), rows.expect_int());
     check_lengths(op, numbers(host), numbers(on_host(*lengths)), rows.expect_int());
   } else {
-    check_packed(op, numbers(host), rows.expect_int());
+    const Sequences checked(op, offsets, rows, copy);
   }
   return copy;
 }
@@ -55,9 +56,9 @@ Tensor window_offsets(const Tensor& starts, const Tensor& lengths, SymInt given_
   return starts.is_cpu() ? offsets : offsets.to(starts.device());
 }
 
-void substitute(std::string& text, const std::string& mark, int64_t number) {
+void substitute(std::string& text, const std::string& mark, const std::string& with) {
   for (size_t at = text.find(mark); at != std::string::npos; at = text.find(mark, at)) {
-    text.replace(at, mark.size(), std::to_string(number));
+    text.replace(at, mark.size(), with);
   }
 }
 
@@ -67,12 +68,18 @@ Tensor check(const Tensor& holds, at::TensorList facts, std::string message, boo
     return at::empty({}, holds.options());
   }
   Tensor passed = holds.all();
-  if (!passed.item<bool>()) {
+  if (index_error && device_kernels(holds.device()) != nullptr) {
+    // ATen checks indices on such a device in the same way, so as not to wait for it.
+    for (const char* mark : {"{}", "{0}", "{1}"}) {
+      substitute(message, mark, "?");
+    }
+    at::_assert_async(passed, message.substr(0, 200));
+  } else if (!passed.item<bool>()) {
     const auto index = holds.logical_not().flatten().nonzero()[0].item<int64_t>();
-    substitute(message, "{}", index);
+    substitute(message, "{}", std::to_string(index));
     for (size_t i = 0; i < facts.size(); ++i) {
       substitute(message, c10::str("{", i, "}"),
-                 facts[i].expand_as(holds).flatten()[index].item<int64_t>());
+                 std::to_string(facts[i].expand_as(holds).flatten()[index].item<int64_t>()));
     }
     TORCH_CHECK_INDEX(!index_error, message);
     TORCH_CHECK(false, message);

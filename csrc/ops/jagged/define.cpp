@@ -114,8 +114,7 @@ class AutogradKernel final : public c10::OperatorKernel {
     }
     const auto results = torch::jit::last(*stack, schema.returns().size());
     if (recording && is_differentiable(results[0].toTensor())) {
-      c10::make_intrusive<PrimitiveBackward>(schema.name(), derivative_, std::move(flat))
-          ->attach(results);
+      make_node<PrimitiveBackward>(schema.name(), derivative_, std::move(flat))->attach(results);
     }
   }
 
@@ -136,6 +135,11 @@ void cast_lower(const c10::OperatorHandle& op, Stack* stack) {
   op.callBoxed(stack);
 }
 
+std::vector<const char*>& names() {
+  static std::vector<const char*> all;
+  return all;
+}
+
 void declare(torch::Library& library, const prim::Handle& op, const char* signature) {
   library.def(c10::str(op.name(), signature).c_str(), {at::Tag::pt2_compliant_tag});
 }
@@ -145,10 +149,15 @@ void declare(torch::Library& library, const prim::Handle& op, const char* signat
 void define_primitive(torch::Library& library, const prim::Handle& op, const char* signature,
                       torch::CppFunction&& implementation, Derivative derivative) {
   declare(library, op, signature);
+  names().push_back(op.name());
   library.impl(op.name(), c10::DispatchKey::CompositeExplicitAutograd, std::move(implementation));
   library.impl(
       op.name(), c10::DispatchKey::Autograd,
       torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(derivative)));
+}
+
+const std::vector<const char*>& primitive_names() {
+  return names();
 }
 
 void define_composite(torch::Library& library, const prim::Handle& op, const char* signature,

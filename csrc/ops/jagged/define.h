@@ -45,6 +45,9 @@ void define(torch::Library& library, const prim::Primitive<Signature>& op, const
   define_primitive(library, op, signature, torch::CppFunction(implementation), derivative);
 }
 
+// Of the ops made by define().
+const std::vector<const char*>& primitive_names();
+
 // An op made of other primitives, whose derivatives it gets.
 template <class Signature>
 void compose(torch::Library& library, const prim::Primitive<Signature>& op, const char* signature,

@@ -1,5 +1,6 @@
 // Grouped matrix products. Operands may have a head dim after their first.
 #include "ops/jagged/define.h"
+#include "ops/jagged/routes.h"
 #include "ops/jagged/sequences.h"
 
 namespace jagged {
@@ -8,16 +9,24 @@ namespace {
 using kernels::Extent;
 using kernels::Matrices;
 
+// Where the product of `like` reads offsets: kernels do so on their device, and the loop on the
+// host.
+const int64_t* offsets_for(const Tensor& like, const Sequences& sequences) {
+  return has_floating_kernel(like) ? sequences.offsets().const_data_ptr<int64_t>()
+                                   : sequences.host().data();
+}
+
 // A tensor seen as one matrix for each sequence and head.
 struct Operand {
   Tensor tensor;
   Matrices matrices;
+  Tensor starts;
 
   // (rows, [heads,] columns)
   static Operand ragged(const Tensor& t, const Sequences& sequences) {
     return {t,
-            {nullptr, sequences.offsets(), t.stride(0), t.dim() == 3 ? t.stride(1) : 0, t.stride(0),
-             t.stride(-1)}};
+            {nullptr, offsets_for(t, sequences), t.stride(0), t.dim() == 3 ? t.stride(1) : 0,
+             t.stride(0), t.stride(-1)}};
   }
   // (batch, [heads,] rows, columns)
   static Operand dense(const Tensor& t) {
@@ -26,8 +35,10 @@ struct Operand {
              t.stride(-1)}};
   }
   // Contiguous (heads, cells)
-  static Operand pairs(const Tensor& t, const std::vector<int64_t>& offsets) {
-    return {t, {nullptr, offsets.data(), 1, t.size(1), Matrices::kRagged, 1}};
+  static Operand pairs(const Tensor& t, const Tensor& offsets) {
+    const Tensor starts = has_floating_kernel(t) ? offsets : on_host(offsets);
+    return {
+        t, {nullptr, starts.const_data_ptr<int64_t>(), 1, t.size(1), Matrices::kRagged, 1}, starts};
   }
 
   Operand transposed() const {
@@ -50,8 +61,8 @@ struct Operand {
   }
 };
 
-Extent lengths(const Sequences& sequences) {
-  return {sequences.offsets(), 0};
+Extent lengths(const Tensor& like, const Sequences& sequences) {
+  return {offsets_for(like, sequences), sequences.total(), sequences.longest()};
 }
 
 Extent fixed(int64_t size) {
@@ -65,8 +76,10 @@ int64_t heads_of(const Tensor& rows) {
 Tensor multiply(int64_t batch, int64_t heads, Extent m, Extent n, Extent k, const Operand& a,
                 const Operand& b, const Operand& c) {
   if (has_floating_kernel(c.tensor)) {
-    kernels::cpu::vector_kernels().matmul({kernel_dtype(c.tensor), batch, heads, m, n, k,
-                                           a.for_kernel(), b.for_kernel(), c.for_kernel()});
+    const Operand& pairs = a.starts.defined() ? a : c;
+    kernels_for(c.tensor).matmul({kernel_dtype(c.tensor), batch, heads, m, n, k, a.for_kernel(),
+                                  b.for_kernel(), c.for_kernel(),
+                                  pairs.starts.defined() ? pairs.tensor.size(1) : 0});
     return c.tensor;
   }
   for (int64_t i = 0; i < batch; ++i) {
@@ -75,6 +88,22 @@ Tensor multiply(int64_t batch, int64_t heads, Extent m, Extent n, Extent k, cons
                    .bmm(b.of_sequence(i, heads, k.of(i), n.of(i))));
   }
   return c.tensor;
+}
+
+// ATen's grouped GEMM, or nothing where it cannot serve. It takes each sequence's end, as int32.
+OptionalTensor grouped_gemm(const Tensor& a, const Tensor& b, const Sequences& sequences,
+                            bool contracts) {
+  const bool no_heads = a.dim() == 2;
+  if (!no_heads || !grouped_gemm_fits({capability_of(a.device()), a.scalar_type(),
+                                       sequences.count(), a.size(0), a.size(1), b.size(-1)})) {
+    return std::nullopt;
+  }
+  const Tensor left = aligned(a.contiguous());
+  const Tensor right = aligned(b.dim() == 3 && b.mT().is_contiguous() ? b : b.contiguous());
+  const Tensor product = at::_grouped_mm(contracts ? left.t() : left, right,
+                                         ends_of(sequences.offsets()).to(at::kInt));
+  // Nothing says that it writes the product of no rows.
+  return contracts ? product.masked_fill_(as_column(sequences.lengths() == 0, 3), 0) : product;
 }
 
 // The head dim of (rows, [heads,] features), if it has one.
@@ -98,7 +127,10 @@ Tensor matmul(const Tensor& values, const Tensor& offsets, const Tensor& matrice
   if (is_complete(out)) {
     return out;
   }
-  return multiply(sequences.count(), heads_of(values), lengths(sequences), fixed(out.size(-1)),
+  if (const OptionalTensor product = grouped_gemm(values, matrices, sequences, false)) {
+    return *product;
+  }
+  return multiply(sequences.count(), heads_of(values), lengths(out, sequences), fixed(out.size(-1)),
                   fixed(values.size(-1)), Operand::ragged(values, sequences),
                   Operand::dense(matrices), Operand::ragged(out, sequences));
 }
@@ -115,8 +147,11 @@ Tensor contract(const Tensor& a, const Tensor& b, const Tensor& offsets) {
   if (is_complete(out)) {
     return out;
   }
+  if (const OptionalTensor product = grouped_gemm(a, b, sequences, true)) {
+    return *product;
+  }
   return multiply(sequences.count(), heads_of(a), fixed(a.size(-1)), fixed(b.size(-1)),
-                  lengths(sequences), Operand::ragged(a, sequences).transposed(),
+                  lengths(out, sequences), Operand::ragged(a, sequences).transposed(),
                   Operand::ragged(b, sequences), Operand::dense(out));
 }
 
@@ -129,14 +164,14 @@ Tensor pair_matmul(const Tensor& a, const Tensor& b, const Tensor& a_offsets,
   TORCH_CHECK(a.dim() == 3, kOp, ": a must have shape (rows, heads, features), but got ",
               a.sym_sizes());
   check_matches(kOp, "b", b, {b.sym_size(0), a.sym_size(1), a.sym_size(2)}, a);
-  const std::vector<int64_t> offsets = down.pair_offsets(across, cells);
+  const Tensor offsets = down.pair_offsets(across, cells);
   Tensor out = at::empty_symint({a.sym_size(1), cells}, a.options());
   if (is_complete(out)) {
     return out;
   }
-  return multiply(down.count(), a.size(1), lengths(down), lengths(across), fixed(a.size(2)),
-                  Operand::ragged(a, down), Operand::ragged(b, across).transposed(),
-                  Operand::pairs(out, offsets));
+  return multiply(down.count(), a.size(1), lengths(out, down), lengths(out, across),
+                  fixed(a.size(2)), Operand::ragged(a, down),
+                  Operand::ragged(b, across).transposed(), Operand::pairs(out, offsets));
 }
 
 // pairs @ b, or pairs^T @ b: (H, cells) and (rows', H, N) -> (rows, H, N)
@@ -149,15 +184,15 @@ Tensor pair_apply(const Tensor& pairs, const Tensor& b, const Tensor& a_offsets,
               b.sym_sizes());
   check_dense(kOp, "pairs", pairs);
   check_matches(kOp, "pairs", pairs, {b.sym_size(1), pairs.sym_size(-1)}, b);
-  const std::vector<int64_t> offsets = outer.pair_offsets(inner, pairs.sym_size(1));
+  const Tensor offsets = outer.pair_offsets(inner, pairs.sym_size(1));
   Tensor out = new_rows(b, {rows});
   if (is_complete(out)) {
     return out;
   }
   const Operand left = Operand::pairs(pairs.contiguous(), offsets);
-  return multiply(outer.count(), b.size(1), lengths(outer), fixed(b.size(2)), lengths(inner),
-                  transposed ? left.transposed() : left, Operand::ragged(b, inner),
-                  Operand::ragged(out, outer));
+  return multiply(outer.count(), b.size(1), lengths(out, outer), fixed(b.size(2)),
+                  lengths(out, inner), transposed ? left.transposed() : left,
+                  Operand::ragged(b, inner), Operand::ragged(out, outer));
 }
 
 Gradients matmul_derivative(const Recorded& r) {

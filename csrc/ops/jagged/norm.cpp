@@ -49,8 +49,8 @@ Tensor norm(const Tensor& values, const Tensor& offsets, double eps) {
   if (!has_floating_kernel(values)) {
     return out.copy_(Unfused(values, offsets, eps, kCentred).forward());
   }
-  kernels::cpu::vector_kernels().norm(sequences.rows(values), kCentred, eps,
-                                      values.contiguous().const_data_ptr(), out.data_ptr());
+  kernels_for(out).norm(sequences.rows(values), kCentred, eps, values.contiguous().const_data_ptr(),
+                        out.data_ptr());
   return out;
 }
 
@@ -67,9 +67,9 @@ Tensor backward(const Tensor& grad, const Tensor& values, const Tensor& offsets,
   if (!has_floating_kernel(values)) {
     return out.copy_(Unfused(values, offsets, eps, centred).backward(grad));
   }
-  kernels::cpu::vector_kernels().norm_backward(
-      sequences.rows(values), centred, eps, grad.contiguous().const_data_ptr(),
-      values.contiguous().const_data_ptr(), out.data_ptr());
+  kernels_for(out).norm_backward(sequences.rows(values), centred, eps,
+                                 grad.contiguous().const_data_ptr(),
+                                 values.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 

@@ -1,5 +1,6 @@
 // Ops that order the rows of each sequence. They give positions within the sequence.
 #include "ops/jagged/define.h"
+#include "ops/jagged/routes.h"
 #include "ops/jagged/sequences.h"
 
 namespace jagged {
@@ -11,19 +12,24 @@ Sequences ordered(const char* op, const Tensor& values, const Tensor& offsets) {
   return sequences;
 }
 
+bool has_sort_kernel(const Sequences& sequences, const Tensor& values) {
+  return has_kernel(values) && (values.is_cpu() || sort_fits(values.size(0), sequences.count(),
+                                                             values.numel() / values.size(0)));
+}
+
 Tensor argsort(const Tensor& values, const Tensor& offsets, bool descending) {
   const Sequences sequences = ordered("jagged::argsort", values, offsets);
   Tensor out = new_like(values, at::kLong);
   if (is_complete(out)) {
     return out;
   }
-  if (!has_kernel(values)) {
+  if (!has_sort_kernel(sequences, values)) {
     return sequences.fill_sequences(
         out, [&](int64_t i) { return sequences.slice(values, i).argsort(true, 0, descending); });
   }
   const Tensor x = kernel_input(values);
-  kernels::cpu::argsort(sequences.rows(x), descending, -1, x.const_data_ptr(),
-                        out.data_ptr<int64_t>());
+  kernels_for(out).argsort(sequences.rows(x), descending, -1, x.const_data_ptr(),
+                           out.data_ptr<int64_t>());
   return out;
 }
 
@@ -38,14 +44,14 @@ Tensor argtopk(const Tensor& values, const Tensor& offsets, SymInt k, bool large
   if (is_complete(out)) {
     return out;
   }
-  if (!has_kernel(values)) {
+  if (!has_sort_kernel(sequences, values)) {
     return sequences.fill_rows(out, [&](int64_t i) {
       return std::get<1>(sequences.slice(values, i).topk(out.size(1), 0, largest));
     });
   }
   const Tensor x = kernel_input(values);
-  kernels::cpu::argsort(sequences.rows(x), largest, out.size(1), x.const_data_ptr(),
-                        out.data_ptr<int64_t>());
+  kernels_for(out).argsort(sequences.rows(x), largest, out.size(1), x.const_data_ptr(),
+                           out.data_ptr<int64_t>());
   return out;
 }
 
@@ -63,8 +69,8 @@ Tensor running_extreme(const Tensor& values, const Tensor& offsets, bool largest
     });
   }
   const Tensor x = kernel_input(values);
-  kernels::cpu::running_arg_extreme(sequences.rows(x), largest, x.const_data_ptr(),
-                                    out.data_ptr<int64_t>());
+  kernels_for(out).running_arg_extreme(sequences.rows(x), largest, x.const_data_ptr(),
+                                       out.data_ptr<int64_t>());
   return out;
 }
 

@@ -9,20 +9,25 @@ namespace {
 RaggednessPtr checked(const char* op, const Tensor& offsets, const SymInt& rows,
                       const Tensor& source) {
   check_offsets_form(op, offsets, source.device());
+  // A copy of offsets on a device would not have their mirror.
+  if (!offsets.is_cpu() && known_on_host(offsets).defined()) {
+    return Raggedness::from_offsets(Sequences(op, offsets, rows, source).offsets(), rows);
+  }
   return Raggedness::from_offsets(prim::checked_offsets(offsets, std::nullopt, rows, op), rows);
 }
 
 // Where each sequence starts when all are padded to `width`, which none may exceed.
 Tensor padded_starts(const char* op, const Raggedness& rows, const SymInt& width) {
   if (rows.opaque() || rows.longest() > width) {
-    const Tensor limit = at::full_like(rows.lengths(), at::Scalar(width));
-    require(rows.lengths() <= limit,
+    const Tensor& lengths = rows.lengths_to_check();
+    const Tensor limit = at::full_like(lengths, at::Scalar(width));
+    require(lengths <= limit,
             c10::str(op,
                      ": the padded width must hold every sequence, but it is {0} and sequence {} "
                      "has length {1}"),
-            {limit, rows.lengths()});
+            {limit, lengths});
   }
-  return iota(rows.batch(), rows.device()) * at::Scalar(width);
+  return multiples(rows.batch(), width, rows.offsets());
 }
 
 Tensor to_padded(const Tensor& values, const Tensor& offsets, std::optional<SymInt> given_width,
@@ -39,7 +44,7 @@ Tensor to_padded(const Tensor& values, const Tensor& offsets, std::optional<SymI
                 " overflow a tensor's size");
   }
   const Tensor flat = prim::put_ranges(values, padded_starts(kOp, *rows, width), rows->offsets(),
-                                       rows->batch() * width, fill);
+                                       rows->batch() * width, fill, true);
   return at::_unsafe_view_symint(flat, concat({rows->batch(), width}, values.sym_sizes().slice(1)));
 }
 
@@ -52,7 +57,7 @@ Tensor from_padded(const Tensor& padded, const Tensor& offsets, std::optional<Sy
   TORCH_CHECK(expect(padded.sym_size(0).sym_eq(rows->batch())), kOp, ": the offsets describe ",
               rows->batch(), " sequences, but padded has shape ", padded.sym_sizes());
   return prim::take_ranges(padded.flatten(0, 1), padded_starts(kOp, *rows, padded.sym_size(1)),
-                           rows->offsets(), rows->rows());
+                           rows->offsets(), rows->rows(), true);
 }
 
 Tensor select(const Tensor& values, const Tensor& offsets, SymInt index) {

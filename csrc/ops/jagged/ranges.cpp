@@ -9,8 +9,8 @@ namespace {
 class Ranges {
  public:
   Ranges(const char* op, const Sequences& sequences, const Tensor& starts, const SymInt& rows,
-         at::Device device)
-      : sequences_(sequences) {
+         at::Device device, bool ordered)
+      : sequences_(sequences), ordered_(ordered) {
     check_index_vector(op, "starts", starts, device);
     TORCH_CHECK(expect(starts.sym_size(0).sym_eq(sequences.batch())), op,
                 ": expected a start for each of the ", sequences.batch(),
@@ -18,81 +18,99 @@ class Ranges {
     if (is_opaque(starts)) {
       return;
     }
-    host_ = on_host(starts);
-    const int64_t limit = rows.expect_int();
+    starts_ = cast(starts, at::kLong).contiguous();
+    limit_ = rows.expect_int();
+    if (const kernels::DeviceKernels* table = device_kernels(device)) {
+      table->check_ranges(op, sequences.rows(starts_), for_kernel(), ordered);
+      return;
+    }
+    const Tensor host = on_host(starts_);
+    const auto offsets = sequences.host();
+    ordered_ = true;
     int64_t reached = 0;
-    for (int64_t i = 0; const int64_t start : numbers(host_)) {
-      const int64_t length = sequences.length(i);
-      TORCH_CHECK(start >= 0 && start <= limit && length <= limit - start, op,
-                  ": ranges must lie within ", limit, " rows, but range ", i, " starts at ", start,
+    for (int64_t i = 0; const int64_t start : numbers(host)) {
+      const int64_t length = offsets[i + 1] - offsets[i];
+      TORCH_CHECK(start >= 0 && start <= limit_ && length <= limit_ - start, op,
+                  ": ranges must lie within ", limit_, " rows, but range ", i, " starts at ", start,
                   " and has length ", length);
-      ascending_ = ascending_ && start >= reached;
+      ordered_ = ordered_ && start >= reached;
       reached = start + length;
       ++i;
     }
   }
 
-  const int64_t* starts() const { return host_.const_data_ptr<int64_t>(); }
-  bool ascending() const { return ascending_; }
+  kernels::Ranges for_kernel() const { return {starts_.const_data_ptr<int64_t>(), limit_}; }
+  // Whether they are known to ascend without overlap. On a device, only the caller can say so.
+  bool ordered() const { return ordered_; }
 
-  Tensor row_numbers(at::Device device) const {
-    const Tensor lengths = sequences_.lengths(at::kCPU);
-    const Tensor shifts = (host_ - starts_of(offsets_of(lengths))).repeat_interleave(lengths, 0);
-    return (shifts + iota(shifts.size(0), at::kCPU)).to(device);
+  Tensor row_numbers() const {
+    const Tensor& offsets = sequences_.offsets();
+    return prim::broadcast(starts_ - starts_of(offsets), offsets, sequences_.total()) +
+           iota(sequences_.total(), offsets.device());
   }
 
  private:
   const Sequences& sequences_;
-  Tensor host_;
-  bool ascending_ = true;
+  Tensor starts_;
+  int64_t limit_ = 0;
+  bool ordered_;
 };
 
+kernels::Filler filler_of(const at::Scalar& fill, at::ScalarType dtype) {
+  kernels::Filler filler{};
+  if (!fill.equal(0) || (fill.isFloatingPoint() && std::signbit(fill.toDouble()))) {
+    const auto count = static_cast<int64_t>(filler.size() / c10::elementSize(dtype));
+    std::memcpy(filler.data(), at::full({count}, fill, dtype).const_data_ptr(), filler.size());
+  }
+  return filler;
+}
+
 // Sequence i of the result is read from row starts[i] of `source` on.
-Tensor take_ranges(const Tensor& source, const Tensor& starts, const Tensor& offsets, SymInt rows) {
+Tensor take_ranges(const Tensor& source, const Tensor& starts, const Tensor& offsets, SymInt rows,
+                   bool ordered) {
   constexpr const char* kOp = "jagged::_take_ranges";
   const Sequences sequences(kOp, offsets, rows, source);
-  const Ranges ranges(kOp, sequences, starts, source.sym_size(0), source.device());
+  const Ranges ranges(kOp, sequences, starts, source.sym_size(0), source.device(), ordered);
   Tensor out = new_rows(source, {rows});
   if (is_complete(out)) {
     return out;
   }
   // Making a large strided source contiguous could cost far more than the rows that are wanted.
   if (!has_copy_kernel(source) || (!source.is_contiguous() && source.size(0) > 2 * out.size(0))) {
-    return at::index_select_out(out, source, 0, ranges.row_numbers(source.device()));
+    return at::index_select_out(out, source, 0, ranges.row_numbers());
   }
-  kernels::cpu::vector_kernels().take_ranges(sequences.byte_rows(out), ranges.starts(),
-                                             source.contiguous().const_data_ptr(), out.data_ptr());
+  kernels_for(out).take_ranges(sequences.byte_rows(out), ranges.for_kernel(),
+                               source.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 
 // Its transpose: overlapping ranges add up, and rows outside all ranges are `fill`.
 Tensor put_ranges(const Tensor& values, const Tensor& starts, const Tensor& offsets, SymInt rows,
-                  const at::Scalar& fill) {
+                  const at::Scalar& fill, bool ordered) {
   constexpr const char* kOp = "jagged::_put_ranges";
   const Sequences sequences(kOp, offsets, values);
-  const Ranges ranges(kOp, sequences, starts, rows, values.device());
+  const Ranges ranges(kOp, sequences, starts, rows, values.device(), ordered);
   Tensor out = new_rows(values, {rows});
   if (is_complete(out)) {
     return out;
   }
-  if (!has_copy_kernel(values) || !ranges.ascending()) {
-    const Tensor targets = ranges.row_numbers(values.device());
+  if (!has_copy_kernel(values) || !ranges.ordered() || sequences.count() == 0) {
+    const Tensor targets = ranges.row_numbers();
     return (fill.equal(0) ? out.zero_() : out.fill_(fill).index_fill_(0, targets, 0))
         .index_add_(0, targets, values);
   }
-  const Tensor filler = new_rows(values, {1}).fill_(fill);
-  kernels::cpu::vector_kernels().put_ranges(sequences.byte_rows(out), ranges.starts(),
-                                            values.contiguous().const_data_ptr(),
-                                            filler.const_data_ptr(), out.size(0), out.data_ptr());
+  kernels_for(out).put_ranges(sequences.byte_rows(out), ranges.for_kernel(),
+                              values.contiguous().const_data_ptr(),
+                              filler_of(fill, out.scalar_type()), out.data_ptr());
   return out;
 }
 
 Gradients take_derivative(const Recorded& r) {
-  return {prim::put_ranges(r.grad, r[1], r[2], r.shapes[0][0], 0)};
+  return {prim::put_ranges(r.grad, r[1], r[2], r.shapes[0][0], 0, r.arguments[4].toBool())};
 }
 
 Gradients put_derivative(const Recorded& r) {
-  return {prim::take_ranges(r.grad, r[1], r[2], r.shapes[0][0])};
+  return {prim::take_ranges(r.grad, r[1], r[2], r.shapes[0][0], r.arguments[5].toBool())};
 }
 
 // The offsets of the result are the sum of those given.
@@ -114,29 +132,29 @@ Tensor cat(at::TensorList values, at::TensorList offsets) {
   if (is_complete(out)) {
     return out;
   }
-  std::vector<int64_t> total(parts[0].count() + 1);
-  for (const Sequences& part : parts) {
-    std::transform(total.begin(), total.end(), part.offsets(), total.begin(), std::plus{});
+  Tensor total = parts[0].offsets();
+  for (size_t i = 1; i < parts.size(); ++i) {
+    total = total + parts[i].offsets();
   }
   if (!has_copy_kernel(out)) {
-    Tensor starts = starts_of(at::tensor(total).to(out.device()));
+    Tensor starts = starts_of(total);
     for (size_t i = 0; i < values.size(); ++i) {
-      out.index_copy_(0,
-                      Ranges(kOp, parts[i], starts, rows, out.device()).row_numbers(out.device()),
+      out.index_copy_(0, Ranges(kOp, parts[i], starts, rows, out.device(), true).row_numbers(),
                       values[i]);
-      starts = starts + parts[i].lengths(out.device());
+      starts = starts + parts[i].lengths();
     }
     return out;
   }
   std::vector<Tensor> held;
-  std::vector<kernels::cpu::Piece> pieces;
+  std::vector<kernels::Piece> pieces;
   for (size_t i = 0; i < values.size(); ++i) {
-    pieces.push_back(
-        {parts[i].offsets(), held.emplace_back(values[i].contiguous()).const_data_ptr()});
+    pieces.push_back({parts[i].offsets().const_data_ptr<int64_t>(), parts[i].total(),
+                      held.emplace_back(values[i].contiguous()).const_data_ptr()});
   }
   kernels::Rows layout = parts[0].byte_rows(out);
-  layout.offsets = total.data();
-  kernels::cpu::vector_kernels().interleave(layout, pieces, out.data_ptr());
+  layout.offsets = total.const_data_ptr<int64_t>();
+  layout.total = layout.longest = out.size(0);
+  kernels_for(out).interleave(layout, pieces, out.data_ptr());
   return out;
 }
 
@@ -148,8 +166,9 @@ Gradients cat_derivative(const Recorded& r) {
   }
   Gradients gradients;
   for (size_t i = 0; i < count; ++i) {
-    gradients.push_back(
-        r.wanted[i] ? prim::take_ranges(r.grad, starts, r[count + i], r.shapes[i][0]) : Tensor());
+    gradients.push_back(r.wanted[i]
+                            ? prim::take_ranges(r.grad, starts, r[count + i], r.shapes[i][0], true)
+                            : Tensor());
     starts = starts + lengths_of(r[count + i]);
   }
   return gradients;
@@ -158,11 +177,13 @@ Gradients cat_derivative(const Recorded& r) {
 } // namespace
 
 TORCH_LIBRARY_FRAGMENT(jagged, m) {
-  define(m, prim::take_ranges,
-         "(Tensor source, Tensor starts, Tensor offsets, SymInt rows) -> Tensor", take_ranges,
-         {take_derivative});
+  define(
+      m, prim::take_ranges,
+      "(Tensor source, Tensor starts, Tensor offsets, SymInt rows, bool ordered=False) -> Tensor",
+      take_ranges, {take_derivative});
   define(m, prim::put_ranges,
-         "(Tensor values, Tensor starts, Tensor offsets, SymInt rows, Scalar fill) -> Tensor",
+         "(Tensor values, Tensor starts, Tensor offsets, SymInt rows, Scalar fill, bool "
+         "ordered=False) -> Tensor",
          put_ranges, {put_derivative});
   define(m, prim::cat, "(Tensor[] values, Tensor[] offsets) -> Tensor", cat, {cat_derivative});
 }

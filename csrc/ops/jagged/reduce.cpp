@@ -30,24 +30,22 @@ constexpr Kind kArgMin{"jagged::argmin", Reduction::Min,
 
 void run_kernel(const Kind& kind, const Sequences& sequences, const Tensor& values,
                 const Tensor& out) {
-  // Where the rows are innermost, each column is a batch of its own, and needs no transposing.
-  const Tensor columns = values.is_contiguous() ? Tensor() : values.movedim(0, -1);
-  if (columns.defined() && columns.is_contiguous() && values.size(0) > 4 * sequences.count()) {
-    const Tensor flat = columns.flatten();
-    const Tensor lengths = sequences.lengths(at::kCPU).repeat({flat.size(0) / values.size(0)});
-    const Tensor results = new_like(lengths, out.scalar_type());
-    run_kernel(kind, Sequences(kind.name, offsets_of(lengths), flat), flat, results);
+  if (rows_are_innermost(values) && values.size(0) > 4 * sequences.count()) {
+    const Tensor flat = values.movedim(0, -1).flatten();
+    const RaggednessPtr columns =
+        raggedness_over(sequences.offsets(), values)->tiled(flat.size(0) / values.size(0));
+    const Tensor results = at::empty({out.numel()}, out.options());
+    run_kernel(kind, Sequences(kind.name, columns->offsets(), flat), flat, results);
     out.movedim(0, -1).copy_(results.view(out.movedim(0, -1).sizes()));
     return;
   }
   const Tensor x = kernel_input(values);
   if (kind.gives_positions) {
-    return kernels::cpu::arg_extreme(sequences.rows(x), kind.reduction == Reduction::Max,
-                                     x.const_data_ptr(), out.data_ptr<int64_t>());
+    return kernels_for(out).arg_extreme(sequences.rows(x), kind.reduction == Reduction::Max,
+                                        x.const_data_ptr(), out.data_ptr<int64_t>());
   }
   const Tensor wide = out.scalar_type() == x.scalar_type() ? out : new_like(out, at::kLong);
-  kernels::cpu::vector_kernels().reduce(sequences.rows(x), kind.reduction, x.const_data_ptr(),
-                                        wide.data_ptr());
+  kernels_for(out).reduce(sequences.rows(x), kind.reduction, x.const_data_ptr(), wide.data_ptr());
   if (!wide.is_same(out)) {
     out.copy_(wide);
   }
@@ -76,8 +74,7 @@ Tensor reduce(const Kind& kind, const Tensor& values, const Tensor& offsets, Fil
                                                            : kind.dense(sequences.slice(values, i));
     });
   }
-  return fill ? out.masked_fill_(as_column(sequences.lengths(out.device()) == 0, out.dim()), *fill)
-              : out;
+  return fill ? out.masked_fill_(as_column(sequences.lengths() == 0, out.dim()), *fill) : out;
 }
 
 template <const Kind& kKind>

@@ -30,12 +30,12 @@ Tensor scan(const Tensor& values, const Tensor& offsets) {
                                    : x.logcumsumexp(0);
     });
   }
-  kernels::cpu::scan(sequences.rows(out), kKind, kernel_input(values).const_data_ptr(),
-                     out.data_ptr());
+  kernels_for(out).scan(sequences.rows(out), kKind, kernel_input(values).const_data_ptr(),
+                        out.data_ptr());
   return out;
 }
 
-// See kernels::cpu::recurrence. It is the derivative of every scan, and of itself.
+// See Kernels::recurrence. It is the derivative of every scan, and of itself.
 Tensor recurrence(const Tensor& a, const Tensor& b, const Tensor& offsets, bool transposed) {
   constexpr const char* kOp = "jagged::_recurrence";
   const Sequences sequences(kOp, offsets, b);
@@ -45,8 +45,8 @@ Tensor recurrence(const Tensor& a, const Tensor& b, const Tensor& offsets, bool 
     return out;
   }
   if (has_floating_kernel(b)) {
-    kernels::cpu::recurrence(sequences.rows(b), transposed, a.contiguous().const_data_ptr(),
-                             b.contiguous().const_data_ptr(), out.data_ptr());
+    kernels_for(out).recurrence(sequences.rows(b), transposed, a.contiguous().const_data_ptr(),
+                                b.contiguous().const_data_ptr(), out.data_ptr());
     return out;
   }
   // Each round doubles the distance that a row has heard from.

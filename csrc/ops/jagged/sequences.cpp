@@ -1,9 +1,9 @@
 #include "ops/jagged/sequences.h"
 
+#include <numeric>
+
 namespace jagged {
 namespace {
-
-std::atomic<bool> kernels_enabled = true;
 
 SymInt checked_rows(std::string_view op, const Tensor& values) {
   check_dense(op, "values", values);
@@ -27,11 +27,34 @@ Sequences::Sequences(std::string_view op, const Tensor& offsets, const SymInt& r
   batch_ = offsets.sym_size(0) - 1;
   TORCH_CHECK(is_opaque(source) || !is_opaque(offsets), op,
               ": offsets must hold data when the values do, but got a ", offsets.toString());
-  if (!is_opaque(offsets)) {
-    host_ = on_host(offsets);
-    offsets_ = numbers(host_);
-    check_packed(op, offsets_, rows.expect_int());
+  if (is_opaque(offsets)) {
+    return;
   }
+  offsets_ = cast(offsets, at::kLong).contiguous();
+  rows_ = {offsets_.const_data_ptr<int64_t>(),
+           offsets.size(0) - 1,
+           1,
+           {},
+           rows.expect_int(),
+           rows.expect_int()};
+  const kernels::DeviceKernels* device = device_kernels(offsets.device());
+  if (device != nullptr && !known_on_host(offsets_).defined()) {
+    device->check_offsets(op, rows_, 0);
+    return;
+  }
+  const auto all = host();
+  if (device != nullptr) {
+    rows_.longest = std::transform_reduce(
+        all.begin() + 1, all.end(), all.begin(), int64_t{0},
+        [](int64_t a, int64_t b) { return std::max(a, b); }, std::minus{});
+  }
+}
+
+std::span<const int64_t> Sequences::read() const {
+  host_ = on_host(offsets_);
+  host_numbers_ = numbers(host_);
+  check_packed(op_, host_numbers_, rows_.total);
+  return host_numbers_;
 }
 
 void Sequences::require_same_batch(const Sequences& other) const {
@@ -40,12 +63,20 @@ void Sequences::require_same_batch(const Sequences& other) const {
               " sequences");
 }
 
-std::vector<int64_t> Sequences::pair_offsets(const Sequences& other, const SymInt& cells) const {
+Tensor Sequences::pair_offsets(const Sequences& other, const SymInt& cells) const {
   require_same_batch(other);
-  if (offsets_.empty()) {
+  if (!offsets_.defined()) {
     return {};
   }
-  std::vector<int64_t> result(offsets_.size());
+  if (!is_known() || !other.is_known()) {
+    Tensor offsets = offsets_of(lengths() * other.lengths());
+    at::_assert_async(offsets[-1] == cells.expect_int(),
+                      c10::str(op_, ": the products of the lengths must add up to ", cells));
+    return offsets;
+  }
+  const Tensor offsets = new_host_vector(count() + 1);
+  const std::span result(offsets.data_ptr<int64_t>(), count() + 1);
+  result[0] = 0;
   for (int64_t i = 0; i < count(); ++i) {
     int64_t size = 0;
     const bool overflows = __builtin_mul_overflow(length(i), other.length(i), &size) ||
@@ -55,10 +86,13 @@ std::vector<int64_t> Sequences::pair_offsets(const Sequences& other, const SymIn
   }
   TORCH_CHECK(result.back() == cells, op_, ": the products of the lengths add up to ",
               result.back(), " cells, but got ", cells);
-  return result;
+  return upload(offsets, offsets_.device());
 }
 
 void Sequences::require_at_least(int64_t least) const {
+  if (offsets_.defined() && !is_known()) {
+    return device_kernels(offsets_.device())->check_offsets(op_, rows_, least);
+  }
   for (int64_t i = 0; i < count(); ++i) {
     TORCH_CHECK_INDEX(
         length(i) >= least, op_, ": ",
@@ -68,11 +102,11 @@ void Sequences::require_at_least(int64_t least) const {
 }
 
 kernels::Rows Sequences::rows(const Tensor& values) const {
-  return {offsets(), count(), row_size(values), kernel_dtype(values)};
+  return {rows_.offsets, count(), row_size(values), kernel_dtype(values), total(), longest()};
 }
 
 kernels::Rows Sequences::byte_rows(const Tensor& values) const {
-  return {offsets(), count(), row_size(values) * values.element_size(), {}};
+  return {rows_.offsets, count(), row_size(values) * values.element_size(), {}, total(), longest()};
 }
 
 Tensor Sequences::fill_sequences(const Tensor& out, c10::function_ref<Tensor(int64_t)> f) const {
@@ -119,46 +153,6 @@ void check_matches(std::string_view op, std::string_view name, const Tensor& ten
 Tensor new_rows(const Tensor& like, SymIntArrayRef leading, std::optional<at::ScalarType> dtype) {
   return at::empty_symint(concat(leading, like.sym_sizes().slice(1)),
                           like.options().dtype(dtype.value_or(like.scalar_type())));
-}
-
-bool has_copy_kernel(const Tensor& tensor) {
-  return tensor.is_cpu() && kernels_enabled;
-}
-
-bool has_floating_kernel(const Tensor& tensor) {
-  const at::ScalarType dtype = tensor.scalar_type();
-  return has_copy_kernel(tensor) && (dtype == at::kFloat || dtype == at::kDouble ||
-                                     dtype == at::kBFloat16 || dtype == at::kHalf);
-}
-
-bool has_kernel(const Tensor& tensor) {
-  const bool fits_int64 =
-      at::isIntegralType(tensor.scalar_type(), true) && tensor.scalar_type() != at::kUInt64;
-  return has_floating_kernel(tensor) || (has_copy_kernel(tensor) && fits_int64);
-}
-
-kernels::DType kernel_dtype(const Tensor& tensor) {
-  switch (tensor.scalar_type()) {
-    case at::kFloat:
-      return kernels::DType::Float;
-    case at::kDouble:
-      return kernels::DType::Double;
-    case at::kBFloat16:
-      return kernels::DType::BFloat16;
-    case at::kHalf:
-      return kernels::DType::Half;
-    default:
-      TORCH_INTERNAL_ASSERT(tensor.scalar_type() == at::kLong);
-      return kernels::DType::Int64;
-  }
-}
-
-Tensor kernel_input(const Tensor& tensor) {
-  return (tensor.is_floating_point() ? tensor : cast(tensor, at::kLong)).contiguous();
-}
-
-void set_kernels_enabled(bool enabled) {
-  kernels_enabled = enabled;
 }
 
 } // namespace jagged

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "core/offsets.h"
-#include "kernels/cpu/kernels.h"
+#include "ops/jagged/devices.h"
 
 namespace jagged {
 
-// Offsets that have been checked against the rows that they divide.
+// Offsets that have been checked against the rows that they divide. On a device with kernels, they
+// are checked there unless the host has a copy.
 class Sequences {
  public:
   Sequences(std::string_view op, const Tensor& offsets, const Tensor& values);
@@ -16,32 +17,44 @@ class Sequences {
   const SymInt& batch() const { return batch_; }
 
   // The offsets of a matrix of this one's rows by the other's for each sequence: `cells` in all.
-  std::vector<int64_t> pair_offsets(const Sequences& other, const SymInt& cells) const;
+  Tensor pair_offsets(const Sequences& other, const SymInt& cells) const;
   void require_same_batch(const Sequences& other) const;
 
   // The rest is not for meta tensors.
-  int64_t count() const { return std::ssize(offsets_) - 1; }
-  const int64_t* offsets() const { return offsets_.data(); }
-  int64_t length(int64_t i) const { return offsets_[i + 1] - offsets_[i]; }
-  Tensor slice(const Tensor& values, int64_t i) const {
-    return values.slice(0, offsets_[i], offsets_[i + 1]);
-  }
-  Tensor lengths(at::Device device) const { return lengths_of(host_).to(device); }
+  int64_t count() const { return rows_.batch; }
+  int64_t total() const { return rows_.total; }
+  // An upper bound.
+  int64_t longest() const { return rows_.longest; }
+  // Contiguous int64, on the device of the values.
+  const Tensor& offsets() const { return offsets_; }
+  Tensor lengths() const { return lengths_of(offsets_); }
   void require_at_least(int64_t length) const;
 
   // A row of `values` counted in elements, or in bytes.
   kernels::Rows rows(const Tensor& values) const;
   kernels::Rows byte_rows(const Tensor& values) const;
 
+  // Unless the offsets are known on the host, the rest waits for the device.
+  bool is_known() const { return host_.defined(); }
+  std::span<const int64_t> host() const { return is_known() ? host_numbers_ : read(); }
+  int64_t length(int64_t i) const { return host()[i + 1] - host()[i]; }
+  Tensor slice(const Tensor& values, int64_t i) const {
+    return values.slice(0, host()[i], host()[i + 1]);
+  }
+
   // Fills each sequence of `out`, or each row, with f(i).
   Tensor fill_sequences(const Tensor& out, c10::function_ref<Tensor(int64_t)> f) const;
   Tensor fill_rows(const Tensor& out, c10::function_ref<Tensor(int64_t)> f) const;
 
  private:
+  std::span<const int64_t> read() const;
+
   std::string_view op_;
   SymInt batch_;
-  Tensor host_;
-  std::span<const int64_t> offsets_;
+  Tensor offsets_;
+  kernels::Rows rows_{};
+  mutable Tensor host_;
+  mutable std::span<const int64_t> host_numbers_;
 };
 
 void check_dense(std::string_view op, std::string_view name, const Tensor& tensor,
@@ -61,16 +74,5 @@ inline Tensor new_like(const Tensor& like, std::optional<at::ScalarType> dtype =
 inline bool is_complete(const Tensor& out) {
   return is_opaque(out) || out.numel() == 0;
 }
-
-// Whether kernels can read the tensor's memory; and compute in its dtype, if need be as int64.
-bool has_copy_kernel(const Tensor& tensor);
-bool has_floating_kernel(const Tensor& tensor);
-bool has_kernel(const Tensor& tensor);
-kernels::DType kernel_dtype(const Tensor& tensor);
-// Contiguous, with integers and bools widened to int64.
-Tensor kernel_input(const Tensor& tensor);
-
-// Turned off, the CPU takes the route of devices that have no kernels. That is how tests reach it.
-void set_kernels_enabled(bool enabled);
 
 } // namespace jagged

@@ -20,8 +20,8 @@ Tensor softmax(const Tensor& values, const Tensor& offsets) {
                   : sequences.slice(values, i).softmax(0);
     });
   }
-  kernels::cpu::vector_kernels().softmax(sequences.rows(values), kLog,
-                                         values.contiguous().const_data_ptr(), out.data_ptr());
+  kernels_for(out).softmax(sequences.rows(values), kLog, values.contiguous().const_data_ptr(),
+                           out.data_ptr());
   return out;
 }
 
@@ -44,9 +44,8 @@ Tensor backward(const Tensor& grad, const Tensor& output, const Tensor& offsets,
   if (!has_floating_kernel(output)) {
     return out.copy_(unfused_backward(grad, output, offsets, log));
   }
-  kernels::cpu::vector_kernels().softmax_backward(
-      sequences.rows(output), log, grad.contiguous().const_data_ptr(),
-      output.contiguous().const_data_ptr(), out.data_ptr());
+  kernels_for(out).softmax_backward(sequences.rows(output), log, grad.contiguous().const_data_ptr(),
+                                    output.contiguous().const_data_ptr(), out.data_ptr());
   return out;
 }
 

@@ -196,7 +196,7 @@ void forward(const Attention& problem) {
 } // namespace
 
 void attention(const Attention& problem) {
-  with_floating_type(problem.dtype, [&]<class T>() { forward<T>(problem); });
+  Types::floating(problem.dtype, [&]<class T>() { forward<T>(problem); });
 }
 
 } // namespace jagged::kernels::cpu::CPU_CAPABILITY

@@ -218,7 +218,7 @@ void backward(const Attention& problem, const AttentionGradients& gradients) {
 } // namespace
 
 void attention_backward(const Attention& problem, const AttentionGradients& gradients) {
-  with_floating_type(problem.dtype, [&]<class T>() { backward<T>(problem, gradients); });
+  Types::floating(problem.dtype, [&]<class T>() { backward<T>(problem, gradients); });
 }
 
 } // namespace jagged::kernels::cpu::CPU_CAPABILITY

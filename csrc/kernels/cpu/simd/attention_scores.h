@@ -5,18 +5,12 @@
 #pragma once
 
 #include "kernels/cpu/simd/tiles.h"
+#include "kernels/dropout.h"
 
 namespace jagged::kernels::cpu::CPU_CAPABILITY {
 
 constexpr int64_t kQueryBlock = 48;
 constexpr int64_t kKeyBlock = 96;
-
-struct Range {
-  int64_t begin, end;
-
-  int64_t size() const { return end - begin; }
-  bool empty() const { return end <= begin; }
-};
 
 // One sequence of an attention problem.
 template <class T>
@@ -73,23 +67,18 @@ class Sequence {
     }
   }
 
-  // Fills `factors` with 0 for a dropped weight and 1 / (1 - p) for a kept one. The choice is a
-  // hash of the seed and the position, so the backward pass can make it again.
   void dropout_factors(int64_t head, Range query, Range key, Tile<A> factors) const {
-    const auto threshold = static_cast<int32_t>(problem_.dropout * (1 << 24));
-    const A kept = problem_.dropout < 1 ? static_cast<A>(1 / (1 - problem_.dropout)) : 0;
+    const Dropout<A> dropout(problem_);
     const int64_t lanes = round_up(query.size(), kLanes<T>);
     std::array<uint32_t, kQueryBlock> query_hashes{};
     for (int64_t q = 0; q < lanes; ++q) {
-      query_hashes[q] = hash(2 * ((first_query + query.begin + q) * problem_.heads + head));
+      query_hashes[q] = dropout.query_hash(first_query + query.begin + q, head);
     }
     for (int64_t k = 0; k < key.size(); ++k) {
-      const uint32_t key_hash = hash(2 * ((first_key + key.begin + k) * problem_.heads + head) + 1);
+      const uint32_t key_hash = dropout.key_hash(first_key + key.begin + k, head);
       A* row = factors.row(k);
       for (int64_t q = 0; q < lanes; ++q) {
-        uint32_t bits = (query_hashes[q] ^ key_hash) * 0x9E3779B1U;
-        bits = (bits ^ (bits >> 16)) * 0x85EBCA6BU;
-        row[q] = static_cast<int32_t>(bits >> 8) < threshold ? 0 : kept;
+        row[q] = dropout.factor(query_hashes[q], key_hash);
       }
     }
   }
@@ -98,14 +87,6 @@ class Sequence {
   static Tile<const T> rows_of(const Heads& all, int64_t first, int64_t head) {
     return {static_cast<const T*>(all.data) + first * all.row_stride + head * all.head_stride,
             all.row_stride};
-  }
-
-  // SplitMix64, at the given step from the seed.
-  uint32_t hash(uint64_t step) const {
-    uint64_t bits = problem_.seed + step * 0x9E3779B97F4A7C15ULL;
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9ULL;
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBULL;
-    return static_cast<uint32_t>(bits >> 32);
   }
 
   void add_bias(int64_t head, Range query, Range key, Tile<A> scores) const {

@@ -1,6 +1,7 @@
 // Copies of row ranges.
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/simd/entries.h"
+#include "kernels/cpu/simd/vec.h"
 
 #include <array>
 #include <cstddef>
@@ -24,7 +25,7 @@ std::byte* row_of(void* data, int64_t row, int64_t width) {
 // For ranges of a few kilobytes memcpy turns to `rep movsb`, which on some CPUs is at half the
 // speed of this loop.
 void copy_bytes(std::byte* to, const std::byte* from, int64_t size) {
-  using Block = char __attribute__((vector_size(32), aligned(1), may_alias));
+  using Block = char __attribute__((vector_size(kRegisterBytes), aligned(1), may_alias));
   constexpr int64_t kStep = 2 * sizeof(Block);
   if (size < kStep) {
     std::memcpy(to, from, size);
@@ -39,6 +40,19 @@ void copy_bytes(std::byte* to, const std::byte* from, int64_t size) {
     step(at);
   }
   step(size - kStep);
+}
+
+void fill_bytes(std::byte* to, const Filler& filler, int64_t size) {
+  if (filler == Filler{}) {
+    std::memset(to, 0, size);
+    return;
+  }
+  const Filler held = filler;
+  const int64_t whole = size / std::ssize(held) * std::ssize(held);
+  for (int64_t at = 0; at < whole; at += std::ssize(held)) {
+    std::memcpy(to + at, held.data(), held.size());
+  }
+  std::memcpy(to + whole, filler.data(), size - whole);
 }
 
 template <size_t kBytes>
@@ -78,27 +92,24 @@ void repeat_row(std::byte* out, const std::byte* row, int64_t width, int64_t cou
 
 } // namespace
 
-void take_ranges(const Rows& rows, const int64_t* starts, const void* source, void* out) {
+void take_ranges(const Rows& rows, const Ranges& ranges, const void* source, void* out) {
   const int64_t width = rows.width;
   parallel_rows(rows, copy_grain(rows), [&](int64_t i, int64_t begin, int64_t end) {
     if (begin < end) {
-      const int64_t from = starts[i] + begin - rows.offsets[i];
+      const int64_t from = ranges.starts[i] + begin - rows.offsets[i];
       copy_bytes(row_of(out, begin, width), row_of(source, from, width), (end - begin) * width);
     }
   });
 }
 
-void put_ranges(const Rows& rows, const int64_t* starts, const void* x, const void* filler,
-                int64_t out_rows, void* out) {
+void put_ranges(const Rows& rows, const Ranges& ranges, const void* x, const Filler& filler,
+                void* out) {
   const int64_t width = rows.width;
-  const std::byte* fill = row_of(filler, 0, width);
-  const bool zero = std::all_of(fill, fill + width, [](std::byte b) { return b == std::byte{0}; });
-  parallel_for(out_rows, copy_grain(rows), [&](int64_t row, int64_t end) {
+  const int64_t* starts = ranges.starts;
+  parallel_for(ranges.total, copy_grain(rows), [&](int64_t row, int64_t end) {
     const auto fill_to = [&](int64_t stop) {
-      if (stop > row && zero) {
-        std::memset(row_of(out, row, width), 0, (stop - row) * width);
-      } else if (stop > row) {
-        repeat_row(row_of(out, row, width), fill, width, stop - row);
+      if (stop > row) {
+        fill_bytes(row_of(out, row, width), filler, (stop - row) * width);
       }
       row = std::max(row, stop);
     };

@@ -107,7 +107,7 @@ void matmul(const GroupedMatmul& problem) {
       }
     }
   }
-  with_floating_type(problem.dtype, [&]<class T>() {
+  Types::floating(problem.dtype, [&]<class T>() {
     queue.run([&] {
       Worker<T> worker(problem);
       queue.drain(

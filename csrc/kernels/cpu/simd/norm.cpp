@@ -5,33 +5,51 @@
 namespace jagged::kernels::cpu::CPU_CAPABILITY {
 namespace {
 
-template <class T, class F>
-Vec<T> mean_of(const Run<T>& run, const F& f) {
-  return run.template reduce<Sum>(f).vectors[0] / Vec<T>(static_cast<Acc<T>>(run.size()));
-}
-
 template <class T>
 struct Moments {
-  Vec<T> mean;
-  Vec<T> scale;
-
-  // Two passes: the mean of squares less the squared mean would cancel when the mean is large.
-  Moments(const Run<T>& run, bool centred, double eps, const T* x)
-      : mean(centred ? mean_of(run, [=](auto at) { return at.read(x); }) : Vec<T>(0)) {
-    const Vec<T> variance = mean_of(run, [x, mean = mean](auto at) {
-      const Vec<T> distance = at.read(x) - mean;
-      return distance * distance;
-    });
-    scale = (variance + Vec<T>(static_cast<Acc<T>>(eps))).rsqrt();
-  }
+  Vec<T> mean, scale;
+  Vec<T> grad_mean, slope; // the means of dy, and of dy times the normalised x
 
   Vec<T> normalise(const Vec<T>& value) const { return (value - mean) * scale; }
 };
 
+// The mean of squares less the squared mean cancels when the mean is large beside the spread. Only
+// then is there a second pass, about that mean.
+template <bool kBackward, class T>
+C10_ALWAYS_INLINE Moments<T> moments_of(const Run<T>& run, bool centred, double eps, const T* x,
+                                        const T* dy) {
+  using V = Vec<T>;
+  const V size(static_cast<Acc<T>>(run.size()));
+  V origin(0);
+  for (bool last = !centred;; last = true) {
+    const auto sums = run.template reduce<Sum>([=](auto at) C10_ALWAYS_INLINE_ATTRIBUTE {
+      const V distance = at.read(x) - origin;
+      if constexpr (kBackward) {
+        return Vectors<V, 4>{{distance, distance * distance, at.read(dy), at.read(dy) * distance}};
+      } else {
+        return Vectors<V, 2>{{distance, distance * distance}};
+      }
+    });
+    const auto means = sums.map([&](const V& sum) { return sum / size; }).vectors[0].vectors;
+    const V shift = centred ? means[0] : V(0);
+    const V variance = at::vec::clamp_min(means[1] - shift * shift, V(0));
+    origin = origin + shift;
+    if (last || (first_lane(shift * shift) <= first_lane(variance) &&
+                 first_lane(variance) < kInfinity<T>)) {
+      Moments<T> moments{origin, (variance + V(static_cast<Acc<T>>(eps))).rsqrt()};
+      if constexpr (kBackward) {
+        moments.grad_mean = centred ? means[2] : V(0);
+        moments.slope = (means[3] - shift * moments.grad_mean) * moments.scale;
+      }
+      return moments;
+    }
+  }
+}
+
 template <class T>
 void forward(const Rows& rows, bool centred, double eps, const T* x, T* y) {
   for_each_run<T>(rows, [=](const Run<T>& run) {
-    const Moments<T> moments(run, centred, eps, x);
+    const Moments<T> moments = moments_of<false, T>(run, centred, eps, x, nullptr);
     run.each([=](auto at) { at.write(y, moments.normalise(at.read(x))); });
   });
 }
@@ -39,12 +57,9 @@ void forward(const Rows& rows, bool centred, double eps, const T* x, T* y) {
 template <class T>
 void backward(const Rows& rows, bool centred, double eps, const T* dy, const T* x, T* dx) {
   for_each_run<T>(rows, [=](const Run<T>& run) {
-    const Moments<T> moments(run, centred, eps, x);
-    const Vec<T> shift = centred ? mean_of(run, [=](auto at) { return at.read(dy); }) : Vec<T>(0);
-    const Vec<T> slope =
-        mean_of(run, [=](auto at) { return at.read(dy) * moments.normalise(at.read(x)); });
+    const Moments<T> m = moments_of<true>(run, centred, eps, x, dy);
     run.each([=](auto at) {
-      at.write(dx, (at.read(dy) - shift - moments.normalise(at.read(x)) * slope) * moments.scale);
+      at.write(dx, (at.read(dy) - m.grad_mean - m.normalise(at.read(x)) * m.slope) * m.scale);
     });
   });
 }
@@ -52,14 +67,14 @@ void backward(const Rows& rows, bool centred, double eps, const T* dy, const T* 
 } // namespace
 
 void norm(const Rows& rows, bool centred, double eps, const void* x, void* y) {
-  with_floating_type(rows.dtype, [&]<class T>() {
+  Types::floating(rows.dtype, [&]<class T>() {
     forward(rows, centred, eps, static_cast<const T*>(x), static_cast<T*>(y));
   });
 }
 
 void norm_backward(const Rows& rows, bool centred, double eps, const void* dy, const void* x,
                    void* dx) {
-  with_floating_type(rows.dtype, [&]<class T>() {
+  Types::floating(rows.dtype, [&]<class T>() {
     backward(rows, centred, eps, static_cast<const T*>(dy), static_cast<const T*>(x),
              static_cast<T*>(dx));
   });

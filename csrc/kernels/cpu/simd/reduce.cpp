@@ -53,7 +53,7 @@ void combine_with(const Rows& rows, const T* x, const T* operand, T* y, Op op) {
 } // namespace
 
 void reduce(const Rows& rows, Reduction kind, const void* x, void* out) {
-  with_any_type(rows.dtype, [&]<class T>() {
+  Types::any(rows.dtype, [&]<class T>() {
     const auto run = kind == Reduction::Prod  ? reduce_with<T, Prod>
                      : kind == Reduction::Max ? reduce_with<T, Max>
                      : kind == Reduction::Min ? reduce_with<T, Min>
@@ -63,7 +63,7 @@ void reduce(const Rows& rows, Reduction kind, const void* x, void* out) {
 }
 
 void combine(const Rows& rows, Arithmetic kind, const void* x, const void* operand, void* y) {
-  with_floating_type(rows.dtype, [&]<class T>() {
+  Types::floating(rows.dtype, [&]<class T>() {
     const auto run = [&](auto op) {
       combine_with(rows, static_cast<const T*>(x), static_cast<const T*>(operand),
                    static_cast<T*>(y), op);

@@ -5,7 +5,8 @@
 namespace jagged::kernels::cpu::CPU_CAPABILITY {
 namespace {
 
-constexpr int kVectors = 8;
+// Four cache lines of floats.
+constexpr int kVectors = 256 / sizeof(Vec<float>);
 
 template <class T>
 void forward(const Rows& rows, bool log, const T* x, T* y) {
@@ -15,7 +16,9 @@ void forward(const Rows& rows, bool log, const T* x, T* y) {
     const auto weight = [=](auto at) { return exp_negative(at.read(x) - at[peak]); };
     // Half types would round the weights twice if they were kept in y.
     const bool keep = !log && !kIsHalf<T>;
+    const int64_t next = strip.next;
     const auto total = strip.template reduce<Sum>([=](auto at) {
+      at.prefetch(x, next);
       const Vec<T> value = weight(at);
       if (keep) {
         at.write(y, value);
@@ -47,13 +50,13 @@ void backward(const Rows& rows, bool log, const T* dy, const T* y, T* dx) {
 } // namespace
 
 void softmax(const Rows& rows, bool log, const void* x, void* y) {
-  with_floating_type(rows.dtype, [&]<class T>() {
+  Types::floating(rows.dtype, [&]<class T>() {
     forward(rows, log, static_cast<const T*>(x), static_cast<T*>(y));
   });
 }
 
 void softmax_backward(const Rows& rows, bool log, const void* dy, const void* y, void* dx) {
-  with_floating_type(rows.dtype, [&]<class T>() {
+  Types::floating(rows.dtype, [&]<class T>() {
     backward(rows, log, static_cast<const T*>(dy), static_cast<const T*>(y), static_cast<T*>(dx));
   });
 }

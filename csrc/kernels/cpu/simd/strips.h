@@ -13,7 +13,10 @@ namespace jagged::kernels::cpu::CPU_CAPABILITY {
 template <class T>
 struct Sum {
   static constexpr Acc<T> kIdentity = 0;
-  static Vec<T> apply(const Vec<T>& a, const Vec<T>& b) { return a + b; }
+  template <class V>
+  C10_ALWAYS_INLINE static V apply(const V& a, const V& b) {
+    return a + b;
+  }
 };
 
 template <class T>
@@ -42,27 +45,50 @@ struct MaxIgnoringNan : Max<T> {
   static Vec<T> apply(const Vec<T>& a, const Vec<T>& b) { return at::vec::clamp_min(a, b); }
 };
 
-// One value for each column of a strip.
-template <class T, int N>
-struct PerColumn {
-  std::array<Vec<T>, N> vectors;
+// N vectors: one value for each column of a strip, or N quantities that are summed in one pass.
+template <class V, int N>
+struct Vectors {
+  std::array<V, N> vectors;
 
-  static PerColumn filled(Acc<T> value) {
-    PerColumn result;
-    unroll<N>([&](auto i) { result.vectors[i] = Vec<T>(value); });
+  template <class A>
+  C10_ALWAYS_INLINE static Vectors filled(A value) {
+    Vectors result;
+    unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+      if constexpr (requires { V::filled(value); }) {
+        result.vectors[i] = V::filled(value);
+      } else {
+        result.vectors[i] = V(value);
+      }
+    });
     return result;
   }
 
   template <class F>
-  C10_ALWAYS_INLINE PerColumn map(const F& f) const {
-    PerColumn result;
-    unroll<N>([&](auto i) { result.vectors[i] = f(vectors[i]); });
+  C10_ALWAYS_INLINE Vectors map(const F& f) const {
+    Vectors result;
+    unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+      if constexpr (requires { vectors[i].vectors; }) {
+        result.vectors[i] = vectors[i].map(f);
+      } else {
+        result.vectors[i] = f(vectors[i]);
+      }
+    });
     return result;
   }
 
   template <class Op>
-  C10_ALWAYS_INLINE void merge(const PerColumn& other) {
-    unroll<N>([&](auto i) { vectors[i] = Op::apply(vectors[i], other.vectors[i]); });
+  C10_ALWAYS_INLINE void merge(const Vectors& other) {
+    unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+      vectors[i] = Op::apply(vectors[i], other.vectors[i]);
+    });
+  }
+
+  C10_ALWAYS_INLINE Vectors operator+(const Vectors& other) const {
+    Vectors result;
+    unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+      result.vectors[i] = vectors[i] + other.vectors[i];
+    });
+    return result;
   }
 };
 
@@ -78,8 +104,14 @@ struct Cursor {
   C10_ALWAYS_INLINE void write(T* data, const Vec<T>& value) const {
     store(data + element, value, kPartial ? count : kLanes<T>);
   }
+  // Asks for the cache line that lies so many elements further on, which need not exist.
+  C10_ALWAYS_INLINE void prefetch(const T* data, int64_t ahead) const {
+    if constexpr (I * kLanes<T> * sizeof(T) % 64 == 0) {
+      __builtin_prefetch(data + element + ahead, 0, 2);
+    }
+  }
   template <int N>
-  C10_ALWAYS_INLINE const Vec<T>& operator[](const PerColumn<T, N>& values) const {
+  C10_ALWAYS_INLINE const Vec<T>& operator[](const Vectors<Vec<T>, N>& values) const {
     return values.vectors[I];
   }
 };
@@ -109,13 +141,14 @@ C10_NOINLINE State reduce_groups(int64_t steps, const Group& group) {
 // `rows` rows of N vectors, `stride` elements apart. When kPartial, N is 1 and has `count` lanes.
 template <class T, int N, bool kPartial>
 struct Columns {
-  using State = PerColumn<T, N>;
+  using PerColumn = Vectors<Vec<T>, N>;
 
   int64_t first;
   int64_t rows;
   int64_t stride;
   int64_t count;
-  int64_t slot; // of the first column, in a (batch, width) array
+  int64_t slot;     // of the first column, in a (batch, width) array
+  int64_t next = 0; // elements from here to the strip that follows
 
   int64_t size() const { return rows; }
 
@@ -139,7 +172,8 @@ struct Columns {
   }
 
   template <template <class> class Op, class F>
-  C10_ALWAYS_INLINE State reduce(const F& f) const {
+  C10_ALWAYS_INLINE auto reduce(const F& f) const {
+    using State = Vectors<decltype(f(Cursor<T, 0, kPartial>{})), N>;
     const auto block = [](Columns strip, F body, int64_t row,
                           int64_t end) C10_ALWAYS_INLINE_ATTRIBUTE {
       State total = State::filled(Op<T>::kIdentity);
@@ -164,13 +198,7 @@ struct Columns {
     return rows <= kGroupSteps ? group(0, rows) : reduce_groups<Op<T>, State>(rows, group);
   }
 
-  State read_slot(const T* data) const {
-    State values;
-    unroll<N>([&](auto i) { values.vectors[i] = at(i, slot).read(data); });
-    return values;
-  }
-
-  void write_slot(T* data, const State& values) const {
+  void write_slot(T* data, const PerColumn& values) const {
     unroll<N>([&](auto i) { at(i, slot).write(data, values.vectors[i]); });
   }
 
@@ -184,13 +212,13 @@ struct Columns {
 // `length` adjacent elements that form one column. Its per-column value is in every lane.
 template <class T>
 struct Run {
-  using State = PerColumn<T, 1>;
   static constexpr int kUnroll = 4;
   static constexpr int64_t kStep = kUnroll * kLanes<T>;
 
   int64_t first;
   int64_t length;
   int64_t slot;
+  static constexpr int64_t next = 0; // the hardware sees runs coming
 
   int64_t size() const { return length; }
 
@@ -203,27 +231,29 @@ struct Run {
   }
 
   template <template <class> class Op, class F>
-  C10_ALWAYS_INLINE State reduce(const F& f) const {
-    const Vec<T> identity(Op<T>::kIdentity);
-    Vec<T> total = identity;
+  C10_ALWAYS_INLINE auto reduce(const F& f) const {
+    using State = Vectors<decltype(f(Cursor<T, 0, false>{})), 1>;
+    State total = State::filled(Op<T>::kIdentity);
     if (length >= kStep) {
-      const auto wide = bulk().template reduce<Op>(
-          [f](auto at) { return f(Cursor<T, 0, false>{at.element, 0}); });
-      unroll<kUnroll>([&](auto i) { total = Op<T>::apply(total, wide.vectors[i]); });
+      const auto wide = bulk().template reduce<Op>([f](auto at) C10_ALWAYS_INLINE_ATTRIBUTE {
+        return f(Cursor<T, 0, false>{at.element, 0});
+      });
+      unroll<kUnroll>([&](auto i) { total.template merge<Op<T>>({{wide.vectors[i]}}); });
     }
-    each_in_tail([&](auto at) {
-      const Vec<T> counts(static_cast<Acc<T>>(at.count));
-      total = Op<T>::apply(total, Vec<T>::blendv(identity, f(at), Vec<T>::arange(0, 1) < counts));
+    each_in_tail([&](auto at) C10_ALWAYS_INLINE_ATTRIBUTE {
+      const Vec<T> real = Vec<T>::arange(0, 1) < Vec<T>(static_cast<Acc<T>>(at.count));
+      total.template merge<Op<T>>(State{{f(at)}}.map([&](const Vec<T>& value) {
+        return Vec<T>::blendv(Vec<T>(Op<T>::kIdentity), value, real);
+      }));
     });
-    return State::filled(at::vec::vec_reduce_all<Acc<T>>(
-        [](const Vec<T>& a, const Vec<T>& b) { return Op<T>::apply(a, b); }, total));
+    return total.map([](const Vec<T>& lanes) C10_ALWAYS_INLINE_ATTRIBUTE {
+      return Vec<T>(at::vec::vec_reduce_all<Acc<T>>(
+          [](const Vec<T>& a, const Vec<T>& b) { return Op<T>::apply(a, b); }, lanes));
+    });
   }
 
-  State read_slot(const T* data) const { return State::filled(data[slot]); }
-  void write_slot(T* data, const State& value) const {
-    std::array<Acc<T>, kLanes<T>> lanes;
-    value.vectors[0].store(lanes.data());
-    data[slot] = lanes[0];
+  void write_slot(T* data, const Vectors<Vec<T>, 1>& value) const {
+    data[slot] = first_lane(value.vectors[0]);
   }
 
  private:
@@ -279,22 +309,27 @@ void for_each_strip(const Rows& rows, const Body& body) {
     return for_each_run<T>(rows, body);
   }
   const int64_t width = rows.width;
-  share_sequences(rows, kWidest * kLanes<T>, kGroupSteps,
-                  [=](int64_t i, int64_t column, int64_t last) C10_ALWAYS_INLINE_ATTRIBUTE {
-                    const int64_t first = rows.offsets[i] * width;
-                    const int64_t length = rows.length(i);
-                    const auto visit = [&]<int N, bool kPartial>() C10_ALWAYS_INLINE_ATTRIBUTE {
-                      for (; last - column >= (kPartial ? 1 : N * kLanes<T>);
-                           column += N * kLanes<T>) {
-                        body(Columns<T, N, kPartial>{first + column, length, width, last - column,
-                                                     i * width + column});
-                      }
-                    };
-                    visit.template operator()<kWidest, false>();
-                    visit.template operator()<2, false>();
-                    visit.template operator()<1, false>();
-                    visit.template operator()<1, true>();
-                  });
+  share_sequences(
+      rows, kWidest * kLanes<T>, kGroupSteps,
+      [=](int64_t i, int64_t column, int64_t last) C10_ALWAYS_INLINE_ATTRIBUTE {
+        const int64_t first = rows.offsets[i] * width;
+        const int64_t length = rows.length(i);
+        const auto visit = [&]<int N, bool kPartial>() C10_ALWAYS_INLINE_ATTRIBUTE {
+          for (; last - column >= (kPartial ? 1 : N * kLanes<T>); column += N * kLanes<T>) {
+            const int64_t next =
+                column + N * kLanes<T> < width ? N * kLanes<T> : length * width - column;
+            body(Columns<T, N, kPartial>{first + column, length, width, last - column,
+                                         i * width + column, next});
+          }
+        };
+        visit.template operator()<kWidest, false>();
+        if constexpr (kWidest > 4) {
+          visit.template operator()<4, false>();
+        }
+        visit.template operator()<2, false>();
+        visit.template operator()<1, false>();
+        visit.template operator()<1, true>();
+      });
 }
 
 } // namespace jagged::kernels::cpu::CPU_CAPABILITY

@@ -1,7 +1,7 @@
 // Loads, stores and arithmetic on top of at::vec.
 #pragma once
 
-#include "kernels/cpu/dtypes.h"
+#include "kernels/dtypes.h"
 
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
@@ -11,6 +11,23 @@
 #include <utility>
 
 namespace jagged::kernels::cpu::CPU_CAPABILITY {
+
+using Types = Dispatch<c10::BFloat16, c10::Half>;
+
+#if defined(CPU_CAPABILITY_AVX512)
+constexpr int kRegisterBytes = 64;
+#elif defined(CPU_CAPABILITY_AVX2)
+constexpr int kRegisterBytes = 32;
+#else
+constexpr int kRegisterBytes = 16;
+#endif
+
+// A register of integers, as the compiler's own vector type. Its comparisons give 0 or -1.
+template <class K>
+struct Integers {
+  using Vector [[gnu::vector_size(kRegisterBytes)]] = K;
+  static constexpr int kLanes = kRegisterBytes / sizeof(K);
+};
 
 // The vector in which T is computed.
 template <class T>
@@ -23,7 +40,7 @@ template <class T>
 constexpr Acc<T> kInfinity = std::numeric_limits<Acc<T>>::infinity();
 
 constexpr int64_t round_up(int64_t value, int64_t step) {
-  return (value + step - 1) / step * step;
+  return ceil_div(value, step) * step;
 }
 
 // Calls body(integral_constant i) for each i below N.
@@ -65,6 +82,13 @@ C10_ALWAYS_INLINE void store(T* to, const Vec<T>& value, int64_t count = kLanes<
   } else {
     value.store(to, count);
   }
+}
+
+template <class A>
+C10_ALWAYS_INLINE A first_lane(const at::vec::Vectorized<A>& vector) {
+  std::array<A, at::vec::Vectorized<A>::size()> lanes;
+  vector.store(lanes.data());
+  return lanes[0];
 }
 
 // exp(x) for x of about 0 or less, as softmax needs it: within 3e-7, NaN for NaN, 0 below -88.

@@ -1,13 +1,12 @@
 // Kernels that carry a state down each column of each sequence.
-#include "kernels/cpu/dtypes.h"
-#include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/cpu/simd/entries.h"
+#include "kernels/cpu/simd/vec.h"
+#include "kernels/sort_key.h"
 
-#include <array>
 #include <cmath>
-#include <limits>
 
-namespace jagged::kernels::cpu {
+namespace jagged::kernels::cpu::CPU_CAPABILITY {
 namespace {
 
 constexpr int64_t kColumns = 256;
@@ -16,10 +15,10 @@ constexpr int64_t kColumns = 256;
 template <class T>
 using Carry = std::conditional_t<std::is_integral_v<T>, uint64_t, double>;
 
-// Calls step(state, element, row) down each column, then finish(state, sequence, column).
-// Neighbouring columns advance together, in a loop that the compiler vectorises.
-template <class State, class Step, class Finish>
-void walk(const Rows& rows, bool backwards, State initial, const Step& step, const Finish& finish) {
+// Calls step(state, element, row) down each column. Neighbouring columns advance together, in a
+// loop that the compiler vectorises.
+template <class State, class Step>
+void walk(const Rows& rows, bool backwards, State initial, const Step& step) {
   const int64_t width = rows.width;
   parallel_columns(rows, 16, kGrain, [&](int64_t i, int64_t first, int64_t last) {
     const int64_t length = rows.length(i);
@@ -30,7 +29,7 @@ void walk(const Rows& rows, bool backwards, State initial, const Step& step, con
       for (int64_t row = 0; row < length; ++row) {
         step(state, top + row * stride, row);
       }
-      return finish(state, i, 0);
+      return;
     }
     std::array<State, kColumns> states;
     for (int64_t column = first; column < last; column += kColumns) {
@@ -41,14 +40,9 @@ void walk(const Rows& rows, bool backwards, State initial, const Step& step, con
           step(states[k], top + row * stride + column + k, row);
         }
       }
-      for (int64_t k = 0; k < count; ++k) {
-        finish(states[k], i, column + k);
-      }
     }
   });
 }
-
-constexpr auto kNoFinish = [](const auto&, int64_t, int64_t) {};
 
 double log_add_exp(double a, double b) {
   if (std::isnan(a) || std::isnan(b)) {
@@ -58,29 +52,10 @@ double log_add_exp(double a, double b) {
   return std::isinf(high) ? high : high + std::log1p(std::exp(std::min(a, b) - high));
 }
 
-template <class A>
-struct Extreme {
-  A value;
-  int64_t position;
-};
-
-// Calls body(initial state, beats), where beats(a, b) says that a is strictly more extreme.
-template <class A, class Body>
-void with_order(bool largest, const Body& body) {
-  using Limits = std::numeric_limits<A>;
-  const A top = Limits::has_infinity ? Limits::infinity() : Limits::max();
-  const A bottom = Limits::has_infinity ? -top : Limits::lowest();
-  if (largest) {
-    body(Extreme<A>{bottom, 0}, [](A a, A b) { return !(a <= b) && !std::isnan(b); });
-  } else {
-    body(Extreme<A>{top, 0}, [](A a, A b) { return !(a >= b) && !std::isnan(b); });
-  }
-}
-
 } // namespace
 
 void scan(const Rows& rows, Scan kind, const void* x, void* y) {
-  with_any_type(rows.dtype, [&]<class T>() {
+  Types::any(rows.dtype, [&]<class T>() {
     using C = Carry<T>;
     const T* in = static_cast<const T*>(x);
     T* out = static_cast<T*>(y);
@@ -89,7 +64,7 @@ void scan(const Rows& rows, Scan kind, const void* x, void* y) {
         total = op(total, static_cast<C>(static_cast<Acc<T>>(in[at])));
         out[at] = static_cast<Acc<T>>(total);
       };
-      walk(rows, false, initial, step, kNoFinish);
+      walk(rows, false, initial, step);
     };
     if (kind == Scan::Sum) {
       run(0, std::plus{});
@@ -103,7 +78,7 @@ void scan(const Rows& rows, Scan kind, const void* x, void* y) {
 
 void recurrence(const Rows& rows, bool transposed, const void* a, const void* b, void* y) {
   const int64_t shift = transposed ? rows.width : 0;
-  with_floating_type(rows.dtype, [&]<class T>() {
+  Types::floating(rows.dtype, [&]<class T>() {
     const auto read = [](const void* data, int64_t at) -> double {
       return static_cast<Acc<T>>(static_cast<const T*>(data)[at]);
     };
@@ -111,39 +86,23 @@ void recurrence(const Rows& rows, bool transposed, const void* a, const void* b,
       total = read(b, at) + (row == 0 ? 0 : read(a, at + shift) * total);
       static_cast<T*>(y)[at] = static_cast<Acc<T>>(total);
     };
-    walk(rows, transposed, 0.0, step, kNoFinish);
-  });
-}
-
-void arg_extreme(const Rows& rows, bool largest, const void* x, int64_t* positions) {
-  with_any_type(rows.dtype, [&]<class T>() {
-    with_order<Acc<T>>(largest, [&](auto initial, auto beats) {
-      const auto step = [=](auto& best, int64_t at, int64_t row) {
-        const Acc<T> value = static_cast<const T*>(x)[at];
-        if (beats(value, best.value)) {
-          best = {value, row};
-        }
-      };
-      walk(rows, false, initial, step, [&](const auto& best, int64_t i, int64_t column) {
-        positions[i * rows.width + column] = best.position;
-      });
-    });
+    walk(rows, transposed, 0.0, step);
   });
 }
 
 void running_arg_extreme(const Rows& rows, bool largest, const void* x, int64_t* positions) {
-  with_any_type(rows.dtype, [&]<class T>() {
-    with_order<Acc<T>>(largest, [&](auto initial, auto beats) {
-      const auto step = [=](auto& best, int64_t at, int64_t row) {
-        const Acc<T> value = static_cast<const T*>(x)[at];
-        if (!beats(best.value, value)) {
-          best = {value, row};
-        }
-        positions[at] = best.position;
-      };
-      walk(rows, false, initial, step, kNoFinish);
-    });
+  Types::any(rows.dtype, [&]<class T>() {
+    struct Best {
+      int64_t key, position;
+    };
+    const auto step = [=](Best& best, int64_t at, int64_t row) {
+      const int64_t key = sort_key(static_cast<const T*>(x)[at], largest, largest);
+      best.position = key <= best.key ? row : best.position;
+      best.key = std::min(key, best.key);
+      positions[at] = best.position;
+    };
+    walk(rows, false, Best{std::numeric_limits<int64_t>::max(), 0}, step);
   });
 }
 
-} // namespace jagged::kernels::cpu
+} // namespace jagged::kernels::cpu::CPU_CAPABILITY

@@ -1,0 +1,92 @@
+"""How near the machine's limits ops run: copy bandwidth, threads, and an encoder step's overhead."""
+
+import argparse
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from harness import OURS, Contender, Row, Thunk, best_seconds, measure, set_up
+from ops import OPS, Batch, log_normal, op_row
+from torch import Tensor, nn
+
+import torch_jagged
+
+
+def bandwidth(b: Batch, device: torch.device) -> None:
+    """Each op's bytes a second, if it reads its input and writes its result once, over a copy's."""
+    x = torch_jagged.from_lengths(b.values, b.sizes)
+    padded, mask = torch_jagged.to_padded(x)
+    holes, bias = torch_jagged.from_padded(padded, mask), b.dense(len(b.sizes), 1, b.width)
+    size = b.values.nbytes
+    rows: dict[str, tuple[Thunk, int]] = {
+        "copy": (b.values.clone, 2 * size),
+        "softmax": (lambda: x.softmax(1), 2 * size),
+        "sum": (lambda: x.sum(1), size),
+        "layer_norm": (lambda: F.layer_norm(x, x.shape[1:]), 2 * size),
+        "cumsum": (lambda: x.cumsum(1), 2 * size),
+        "add (B,1,D)": (lambda: x + bias, 2 * size),
+        "cat": (lambda: torch.cat([x, x], 1), 4 * size),
+        "to_padded": (lambda: x.to_padded_tensor(0.0), size + padded.nbytes),
+        "from_padded": (holes.contiguous, 2 * size),
+    }
+    times = best_seconds({name: thunk for name, (thunk, _) in rows.items()}, device)
+    rates = {name: moved / times[name] for name, (_, moved) in rows.items()}
+    print(f"{b.values.dtype}, {size / 1e6:.0f} MB: a copy moves {rates['copy'] / 1e9:.0f} GB/s")
+    for name in list(rows)[1:]:
+        print(f"  {name:44}{rates[name] / rates['copy']:6.0%} of that")
+
+
+def encoder_step(b: Batch, device: torch.device) -> None:
+    width = b.width
+    layers = nn.ModuleList(nn.Linear(width, width) for _ in range(4))
+    layers += [nn.Linear(width, 4 * width), nn.Linear(4 * width, width)]
+    *inputs, output, up, down = layers.to(b.values.dtype)
+
+    def step() -> Tensor:
+        x = b.nested(b.values)
+        q, k, v = (layer(x).unflatten(2, (b.heads, -1)).transpose(1, 2) for layer in inputs)
+        mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        x = F.layer_norm(x + output(mixed), (width,))
+        x = F.layer_norm(x + down(F.gelu(up(x))), (width,))
+        return torch.autograd.grad(x.values().sin().sum(), list(layers.parameters()))[0]
+
+    row = Row("encoder step", dict.fromkeys(("stock", OURS), Contender(lambda: step)), 5e-2)
+    print(f"An eager encoder step is {measure(row, device, 2).lead():.1f}x as fast as torch.nested's")
+
+
+def with_threads(count: int, thunk: Thunk) -> Callable[[], Tensor]:
+    def run() -> Tensor:
+        torch.set_num_threads(count)
+        return thunk()
+
+    return run
+
+
+def scaling(b: Batch) -> None:
+    torch_jagged.enable()
+    for name in ("x @ (B,K,N)", "x.mT @ x", "attention", "attention + backward"):
+        row = op_row(OPS[name], b, False)
+        thunk = row.contenders[OURS].prepare()
+        times = best_seconds({str(n): with_threads(n, thunk) for n in (1, 2)}, b.values.device)
+        print(f"  {row.name:44}{times['1'] / times['2']:6.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
+    device = parser.parse_args().device
+    set_up(device, 0)
+    on_cpu = device.type == "cpu"
+    # The batch must not fit in the last cache.
+    lengths = log_normal(1024 if on_cpu else 4096, 40, 0.8, 512)
+    for dtype in (torch.float32, torch.bfloat16):
+        bandwidth(Batch("text", lengths, 384, dtype), device)
+    encoder_step(Batch("text", lengths[:64], 384, torch.float32 if on_cpu else torch.bfloat16), device)
+    if on_cpu:
+        print("Two threads against one:")
+        scaling(Batch("text", lengths[:64], 384))
+        scaling(Batch("90% in one sequence", torch.tensor([4500] + [5] * 100), 64))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+// Host copies of vectors that live on a device, so that each is read from there once at most.
+//
+// The copy hangs on the tensor itself. So it follows offsets through the dispatcher, saved
+// variables and compiled graphs.
+#pragma once
+
+#include "core/symbolic.h"
+
+namespace jagged {
+
+// The same vector, able to keep a host copy. Nobody may change it from here on.
+Tensor mirrored(const Tensor& vector);
+
+// A host vector on `device`, mirrored, without waiting for that device.
+Tensor upload(const Tensor& host_vector, at::Device device);
+
+// Contiguous int64 on the CPU; the same tensor if it is that already.
+Tensor on_host(const Tensor& vector);
+
+// The same if it needs no wait for a device, and otherwise undefined.
+Tensor known_on_host(const Tensor& vector);
+
+} // namespace jagged

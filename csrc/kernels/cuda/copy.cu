@@ -1,0 +1,120 @@
+// Copies of row ranges. A cell is the largest unit of bytes that the alignment allows.
+#include "kernels/cuda/cells.cuh"
+
+namespace jagged::kernels::cuda {
+namespace {
+
+// Calls body.operator()<Unit>(cells in a row).
+template <class Body>
+void with_unit(const Rows& rows, std::initializer_list<const void*> pointers, const Body& body) {
+  const int bytes = alignment(rows.width, pointers);
+  const auto visit = bytes == 16  ? &Body::template operator()<uint4>
+                     : bytes == 8 ? &Body::template operator()<uint64_t>
+                     : bytes == 4 ? &Body::template operator()<uint32_t>
+                     : bytes == 2 ? &Body::template operator()<uint16_t>
+                                  : &Body::template operator()<uint8_t>;
+  (body.*visit)(rows.width / bytes);
+}
+
+// Between the cells of sequences that lie end to end, and the same cells in `ranges`.
+template <class Unit, bool kTake>
+struct Move {
+  Cells ranges;
+  const Unit* from;
+  Unit* to;
+
+  __device__ void operator()(const Place& at) const {
+    const int64_t other = ranges.start(at.sequence) + at.within;
+    if (other >= 0 && other < ranges.rows * ranges.columns) {
+      to[kTake ? at.cell : other] = from[kTake ? other : at.cell];
+    }
+  }
+};
+
+template <class Unit>
+struct Put {
+  static constexpr int kPeriod = sizeof(Filler) / sizeof(Unit);
+  Cells sequences;
+  const Unit* from;
+  Unit* to;
+  Unit filler[kPeriod];
+
+  __device__ void operator()(const Place& at) const {
+    const int64_t cell = sequences.start(at.sequence) + at.within;
+    const bool real = at.within >= 0 && cell < sequences.start(at.sequence + 1);
+    Unit value = filler[0];
+#pragma unroll
+    for (int i = 1; i < kPeriod; ++i) {
+      value = at.cell % kPeriod == i ? filler[i] : value;
+    }
+    if (real) {
+      value = from[cell];
+    }
+    to[at.cell] = value;
+  }
+};
+
+template <class Unit>
+struct Repeat {
+  int64_t columns;
+  const Unit* from;
+  Unit* to;
+
+  __device__ void operator()(const Place& at) const {
+    to[at.cell] = from[at.sequence * columns + at.column];
+  }
+};
+
+__global__ void __launch_bounds__(kThreads)
+    advance_kernel(Cells ranges, Piece piece, int64_t* ends) {
+  for_each_task<1>(ranges.batch, [&](int64_t i) {
+    ends[i] =
+        clamped(ranges.starts[i], ranges.rows) + rows_of(piece.offsets, piece.total, i).size();
+  });
+}
+
+} // namespace
+
+void take_ranges(const Rows& rows, const Ranges& ranges, const void* source, void* out) {
+  with_unit(rows, {source, out}, [&]<class Unit>(int64_t columns) {
+    run_cells(cells_of(rows, columns),
+              Move<Unit, true>{{ranges.starts, rows.batch, ranges.total, columns},
+                               static_cast<const Unit*>(source),
+                               static_cast<Unit*>(out)});
+  });
+}
+
+void put_ranges(const Rows& rows, const Ranges& ranges, const void* x, const Filler& filler,
+                void* out) {
+  with_unit(rows, {x, out}, [&]<class Unit>(int64_t columns) {
+    Put<Unit> put{
+        cells_of(rows, columns), static_cast<const Unit*>(x), static_cast<Unit*>(out), {}};
+    memcpy(put.filler, filler.data(), sizeof(Filler));
+    run_cells({ranges.starts, rows.batch, ranges.total, columns}, put);
+  });
+}
+
+void broadcast(const Rows& rows, const void* source, void* out) {
+  with_unit(rows, {source, out}, [&]<class Unit>(int64_t columns) {
+    run_cells(cells_of(rows, columns),
+              Repeat<Unit>{columns, static_cast<const Unit*>(source), static_cast<Unit*>(out)});
+  });
+}
+
+void interleave(const Rows& rows, std::span<const Piece> pieces, void* out) {
+  const Scratch<int64_t> ends(rows.batch);
+  for (const Piece& piece : pieces) {
+    with_unit(rows, {piece.data, out}, [&]<class Unit>(int64_t columns) {
+      const Cells ranges{&piece == &pieces.front() ? rows.offsets : ends.data(), rows.batch,
+                         rows.total, columns};
+      run_cells(
+          {piece.offsets, rows.batch, piece.total, columns},
+          Move<Unit, false>{ranges, static_cast<const Unit*>(piece.data), static_cast<Unit*>(out)});
+      if (&piece != &pieces.back()) {
+        launch(advance_kernel, ceil_div(rows.batch, kThreads), ranges, piece, ends.data());
+      }
+    });
+  }
+}
+
+} // namespace jagged::kernels::cuda

@@ -1,0 +1,31 @@
+// Gives the CUDA kernels torch's stream and allocator, and the primitives those kernels.
+#include "kernels/cuda/runtime.h"
+
+#include "kernels/cuda/kernels.h"
+#include "ops/jagged/devices.h"
+
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAStream.h>
+
+namespace jagged::kernels::cuda {
+
+cudaStream_t current_stream() {
+  return c10::cuda::getCurrentCUDAStream();
+}
+
+std::shared_ptr<void> allocate(size_t bytes) {
+  const auto memory =
+      std::make_shared<c10::DataPtr>(c10::cuda::CUDACachingAllocator::get()->allocate(bytes));
+  return {memory, memory->get()};
+}
+
+void check(cudaError_t status) {
+  C10_CUDA_CHECK(status);
+}
+
+TORCH_LIBRARY_IMPL(jagged, CUDA, m) {
+  register_device(m, c10::kCUDA, kernels());
+}
+
+} // namespace jagged::kernels::cuda

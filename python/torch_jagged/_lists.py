@@ -1,0 +1,63 @@
+"""A list of tensors as one jagged tensor."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ._parts import assemble, host_lengths, parts_of
+
+
+def _check_alike(op: str, tensors: Sequence[Tensor]) -> None:
+    if not tensors:
+        raise ValueError(f"{op}: expected at least one tensor, got none")
+    first = tensors[0]
+    for i, tensor in enumerate(tensors):
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+            found = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise TypeError(f"{op}: expected dense tensors, but item {i} is {found}")
+        if tensor.dtype != first.dtype or tensor.device != first.device:
+            raise ValueError(
+                f"{op}: expected one dtype and device, {first.dtype} on {first.device}, "
+                f"but item {i} is {tensor.dtype} on {tensor.device}"
+            )
+
+
+def _divide(op: str, values: Tensor, lengths: Iterable[int]) -> Tensor:
+    return assemble(op, values, torch.tensor([0, *itertools.accumulate(lengths)], device="cpu"))
+
+
+def join(op: str, sequences: Sequence[Tensor]) -> Tensor:
+    """A copy that is ragged in the first dim of the sequences, whatever their lengths."""
+    _check_alike(op, sequences)
+    for i, sequence in enumerate(sequences):
+        if sequence.dim() == 0 or sequence.shape[1:] != sequences[0].shape[1:]:
+            raise ValueError(
+                f"{op}: sequences need a first dim and may differ only there, but the first has "
+                f"shape {tuple(sequences[0].shape)} and item {i} has {tuple(sequence.shape)}"
+            )
+    return _divide(op, torch.cat(list(sequences)), (sequence.shape[0] for sequence in sequences))
+
+
+def pack(tensors: Iterable[Tensor]) -> Tensor:
+    """A copy of shape (len(tensors), j), in which each tensor is flattened to one sequence."""
+    items = list(tensors)
+    _check_alike("pack", items)
+    values = torch._C._nn.flatten_dense_tensors(items)  # a view, if there is only one
+    return _divide("pack", values.clone() if len(items) == 1 else values, map(Tensor.numel, items))
+
+
+def unpack(x: Tensor, like: Iterable[Tensor | Sequence[int]]) -> list[Tensor]:
+    """Views of the sequences of a (batch, j) tensor, in the shapes of these tensors or sizes."""
+    parts_of("unpack", x)
+    shapes = [item.shape if isinstance(item, Tensor) else item for item in like]
+    if x.dim() != 2 or x.shape[0] != len(shapes):
+        raise ValueError(f"unpack: expected shape ({len(shapes)}, j), got {tuple(x.shape)}")
+    for i, (shape, length) in enumerate(zip(shapes, host_lengths(x).tolist(), strict=True)):
+        if math.prod(shape) != length:
+            raise ValueError(
+                f"unpack: sequence {i} has {length} elements, which do not make shape {tuple(shape)}"
+            )
+    return [sequence.view(shape) for sequence, shape in zip(x.unbind(), shapes, strict=True)]

@@ -1,0 +1,96 @@
+"""safetensors files. docs/storage.md gives the format."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _C
+from ._parts import native, optional_module
+
+FORMAT_VERSION = 1
+_KEY = "torch_jagged"
+_DIMS = ("dim", "minor_dim", "batch")
+
+
+def _part_names(name: str, minor_dim: int) -> list[str]:
+    return [f"{name}.{part}" for part in ("values", "offsets", "minor_offsets")[: 3 if minor_dim else 2]]
+
+
+def save_safetensors(
+    tensors: Mapping[str, Tensor],
+    path: str | os.PathLike[str],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Writes jagged and dense tensors to one file. Holes are left out."""
+    op = "save_safetensors"
+    library = optional_module(op, "safetensors.torch", "safetensors")
+    if _KEY in (metadata or {}):
+        raise ValueError(f"{op}: the metadata key {_KEY!r} is reserved")
+    flat: dict[str, Tensor] = {}
+    jagged: dict[str, dict[str, int]] = {}
+    storages = set()
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{op}: expected tensors, but {name!r} is {type(tensor).__name__}")
+        parts = {name: tensor.detach()}
+        if tensor.is_nested:
+            x = native(op, tensor).detach().contiguous()
+            jagged[name] = dict(zip(_DIMS, _C.structure_dims(x), strict=True))
+            names = _part_names(name, jagged[name]["minor_dim"])
+            parts = dict(zip(names, [_C.stored_values(x), *_C.structure_tensors(x)], strict=True))
+            if clashes := [part for part in names if part in tensors]:
+                raise ValueError(f"{op}: {clashes[0]!r} is needed for a part of the jagged {name!r}")
+        for key, part in parts.items():
+            # The library refuses tensors that share memory.
+            address = part.untyped_storage().data_ptr()
+            flat[key] = (part.clone() if address in storages else part).contiguous()
+            storages.add(address)
+    header = json.dumps({"format": FORMAT_VERSION, "jagged": jagged})
+    library.save_file(flat, os.fspath(path), {**(metadata or {}), _KEY: header})
+
+
+def _read_header(op: str, text: str | None) -> dict[str, list[int]]:
+    if text is None:
+        return {}
+    try:
+        header: Any = json.loads(text)
+        if header["format"] != FORMAT_VERSION:
+            raise RuntimeError(
+                f"{op}: this torch_jagged reads format {FORMAT_VERSION}, "
+                f"but the file has format {header['format']!r}. Upgrade torch_jagged"
+            )
+        jagged = {name: [entry[key] for key in _DIMS] for name, entry in header["jagged"].items()}
+        if not all(type(n) is int and abs(n) < 2**31 for dims in jagged.values() for n in dims):
+            raise TypeError("dims must be small integers")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise RuntimeError(f"{op}: the {_KEY!r} metadata is damaged: {text[:200]}") from error
+    return jagged
+
+
+def load_safetensors(
+    path: str | os.PathLike[str], device: torch.device | str = "cpu"
+) -> dict[str, Tensor]:
+    """Reads and validates what `save_safetensors` wrote, or any file of dense tensors."""
+    op = "load_safetensors"
+    library = optional_module(op, "safetensors", "safetensors")
+    try:
+        with library.safe_open(os.fspath(path), "pt") as file:
+            jagged = _read_header(op, (file.metadata() or {}).get(_KEY))
+            flat = {key: file.get_tensor(key) for key in list(file.keys())}
+    except library.SafetensorError as error:
+        raise RuntimeError(f"{op}: {path} is not a whole safetensors file: {error}") from error
+    loaded = {}
+    for name, (dim, minor_dim, batch) in jagged.items():
+        names = _part_names(name, minor_dim)
+        if missing := [part for part in names if part not in flat]:
+            raise RuntimeError(f"{op}: the jagged {name!r} needs {missing[0]!r}, which the file lacks")
+        values, *vectors = (flat.pop(part) for part in names)
+        try:
+            loaded[name] = _C.rebuild(values, vectors, dim, minor_dim, batch)
+        except RuntimeError as error:
+            raise RuntimeError(f"{op}: {name!r} is damaged: {error}") from None
+    return {name: tensor.to(device) for name, tensor in sorted((flat | loaded).items())}

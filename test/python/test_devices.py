@@ -1,0 +1,187 @@
+"""What is promised on a device other than the CPU: few waits, checks there, and ATen's kernels."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import aten_stand_ins
+import devices
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import LAYOUTS, LENGTHS, OTHER_LENGTHS, TOLERANCE, check, jagged, offsets_of, sequences
+from test_edges import OPS
+from test_operators import EVERY, program_of
+from test_primitives import ARGUMENTS
+from torch.nested import narrow, nested_tensor, nested_tensor_from_jagged
+
+import torch_jagged
+
+pytestmark = pytest.mark.devices(cpu=False)
+ops = torch.ops.jagged
+
+
+def test_a_raggedness_waits_once_at_most(device):
+    values, padded = torch.randn(17, 4), torch.randn(4, 7, 4)
+    offsets, lengths = offsets_of(LENGTHS), torch.tensor(LENGTHS)
+    on_cpu, host_lengths = jagged(sequences(4), "holes").cpu(), lengths.cpu()
+    pinned = on_cpu.pin_memory()
+    makers = [
+        (1, lambda: nested_tensor_from_jagged(values, offsets)),
+        (1, lambda: nested_tensor_from_jagged(values, offsets, lengths, max_seqlen=7)),
+        (1, lambda: narrow(padded, 1, 0, lengths, layout=torch.jagged)),
+        (1, lambda: torch_jagged.from_lengths(values, lengths)),
+        (0, lambda: narrow(padded, 1, 0, host_lengths, layout=torch.jagged)),
+        (0, lambda: torch_jagged.from_lengths(values, LENGTHS)),
+        (0, lambda: nested_tensor(list(values.split(LENGTHS)), layout=torch.jagged)),
+        (0, lambda: pinned.to(device, non_blocking=True)),
+    ]
+    for allowed, make in makers:
+        with devices.counting_waits(device) as waits:
+            x = make()
+            x.softmax(1).amax(1), x.to_padded_tensor(0.0), x.unbind(), x[:, 0], x.shape
+            assert waits() == allowed
+
+
+@pytest.mark.parametrize("case", EVERY)
+def test_an_op_waits_only_for_new_lengths(case, device):
+    """Forward and backward, once the operands exist."""
+    program, arguments, weight = program_of(case)
+    operands = [jagged(a).detach() if isinstance(a, list) else a for a in arguments]
+    leaves = [t.requires_grad_() for t in (*operands, weight) if t.is_floating_point()]
+    with devices.counting_waits(device) as waits:
+        results = program(*operands)
+        results = results if isinstance(results, tuple | list) else [results]
+        if losses := [result.sum().real for result in results if result.requires_grad]:
+            torch.autograd.grad(sum(losses), leaves, allow_unused=True)
+        assert waits() == 0 or any(word in case for word in MAY_WAIT), waits()
+
+
+MAY_WAIT = ()
+
+
+def test_primitives_do_not_wait(device):
+    for name in ARGUMENTS.keys() - {"to_padded", "from_padded", "select"}:  # they report lengths
+        arguments = ARGUMENTS[name](offsets_of([3, 1, 4]))
+        with devices.counting_waits(device) as waits:
+            result = getattr(ops, name)(*arguments)
+            if result.requires_grad:
+                result.sum().backward()
+            assert waits() == 0, name
+
+
+def test_a_primitive_checks_offsets_on_the_device(device):
+    script = f"""
+import devices, torch
+if "{device.type}" == "emulated":
+    devices.register_emulated()
+with torch.device("{device.type}"):
+    print(torch.ops.jagged.softmax(torch.ones(9), torch.tensor([0, 6, 3, 9])).cpu())
+"""
+    command = [sys.executable, "-u", "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent)
+    assert done.returncode != 0
+    assert "jagged::softmax: offsets must not decrease, but offsets[2] = 3 follows 6" in done.stdout
+
+
+def test_constructors_raise_on_the_host():
+    with pytest.raises(RuntimeError, match=r"offsets\[2\] = 3 follows offsets\[1\] = 6"):
+        nested_tensor_from_jagged(torch.ones(9), torch.tensor([0, 6, 3, 9]))
+    with pytest.raises(RuntimeError, match="sequence 0 has 3 rows in one and 4 in the other"):
+        jagged(sequences(2)) + jagged(sequences(2, lengths=OTHER_LENGTHS))
+    with pytest.raises(IndexError, match="sequence 1 has length 0"):
+        jagged(sequences(2, lengths=(2, 0))).amax(1)
+
+
+def test_offsets_given_to_a_primitive_may_change():
+    values, offsets = torch.ones(6, requires_grad=True), torch.tensor([0, 2, 6])
+    ops.cumprod(values, offsets).sum().backward()
+    ops.to_padded(values, offsets)
+    offsets[1] = 5
+    assert ops.to_padded(values, offsets).sum(1).tolist() == [5, 1]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_moving_there_and_back(layout, device):
+    check(lambda x: (x.cpu() * 2).to(device).softmax(1), sequences(3), layout=layout)
+
+
+@pytest.mark.parametrize("dtype", list(TOLERANCE), ids=str)
+@pytest.mark.parametrize(("longest", "width"), [(9, 3), (2500, 1), (300, 40)])
+@pytest.mark.parametrize("name", OPS)
+def test_kernels_match_the_cpu(name, longest, width, dtype):
+    """With sequences of one chunk and of several. compute-sanitizer runs this test."""
+    lengths = (2, min(longest, 70) if name == "attention" else longest, 1, 33)
+    values = torch.randn(sum(lengths), width).to(dtype)
+    results = []
+    for rows in (values.clone(), values.cpu()):
+        y = OPS[name](torch_jagged.from_lengths(rows.requires_grad_(), lengths))
+        y = y.values() if y.is_nested else y
+        grads = torch.autograd.grad(y, rows, torch.ones_like(y)) if y.requires_grad else ()
+        results.append([t.cpu().double() for t in (y, *grads)])
+    for got, want in zip(*results, strict=True):
+        margin = TOLERANCE[dtype] * max(1, want.abs().max().item())
+        torch.testing.assert_close(got, want, rtol=0, atol=margin)
+
+
+def test_dropout_is_that_of_the_cpu():
+    fields = [*(torch.randn(40, 2, 5).double() for _ in "qkv"), *[offsets_of([37, 3])] * 2]
+    rest = (None, None, torch.tensor([7]), 0.5, 0.3, None, None, False)
+    results = []
+    for move in (torch.Tensor.clone, torch.Tensor.cpu):
+        arguments = [move(a) if torch.is_tensor(a) else a for a in (*fields, *rest)]
+        output, logsumexp = ops._attention(*arguments)
+        results.append([output, *ops._attention_backward(output.cos(), output, logsumexp, *arguments)])
+    torch.testing.assert_close(*results, check_device=False)
+
+
+@pytest.fixture
+def aten_calls(device):
+    """The names of the ATen kernels that get called. The emulator has stand-ins for them."""
+    with aten_stand_ins.noting_calls(device) as names:
+        yield names
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "other", "kernel"),
+    [
+        (torch.bfloat16, {}, True, "flash"),
+        (torch.float16, {"is_causal": True}, False, "flash"),
+        (torch.float16, {"is_causal": True}, True, "efficient"),
+        (torch.float32, {"scale": 0.2}, True, "efficient"),
+        (torch.float32, {"scale": -0.2}, True, None),
+        (torch.float64, {}, False, None),
+    ],
+    ids=str,
+)
+def test_attention_reaches_aten(dtype, options, other, kernel, aten_calls):
+    def attend(*operands):
+        # The slices do not begin at a multiple of 16 bytes.
+        q, k, v = (t[..., 1:].unflatten(2, (2, 8)).transpose(1, 2) for t in operands)
+        before = len(aten_calls)
+        result = F.scaled_dot_product_attention(q, k, v, **options)
+        if q.is_nested:
+            assert aten_calls[before:] == ([f"_{kernel}_attention_forward"] if kernel else [])
+        return result
+
+    keys = OTHER_LENGTHS if other else LENGTHS
+    check(attend, *(sequences(17, lengths=n, dtype=dtype) for n in (LENGTHS, keys, keys)))
+
+
+@pytest.mark.parametrize(("left", "right"), [(2, None), (None, 3), (1, 0), (None, 0)])
+def test_flash_attention_gets_the_windows(left, right, aten_calls):
+    q, k = torch.randn(17, 4, 8).half(), torch.randn(9, 2, 8).half()
+    arguments = (q, k, k, offsets_of([9, 0, 3, 5]), offsets_of([2, 1, 6, 0]))
+    options = {"window_left": left, "window_right": right, "align_end": True}
+    got = ops.attention(*arguments, **options)
+    assert aten_calls == ["_flash_attention_forward"]
+    want = ops.attention(*(a.cpu() for a in arguments), **options)
+    torch.testing.assert_close(got.cpu(), want, atol=5e-3, rtol=5e-3)
+
+
+@pytest.mark.parametrize("width", [8, 12])
+def test_matmul_reaches_aten(width, device, aten_calls):
+    parts = sequences(width, lengths=(3, 0, 9), dtype=torch.bfloat16)
+    check(lambda x, m: x @ m, parts, torch.randn(3, width, 16).bfloat16())
+    able = device.type == "emulated" or torch.cuda.get_device_capability()[0] in (9, 10)
+    assert aten_calls == ["_grouped_mm"] * 3 * (able and width == 8)
