@@ -68,6 +68,11 @@ if(JAGGED_CUDA)
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Werror=cross-execution-space-call;${JAGGED_CUDA_FLAGS}>")
   target_link_libraries(torch_jagged_cuda PRIVATE torch_jagged torch::cuda)
   target_link_options(torch_jagged_cuda PRIVATE $<HOST_LINK:LINKER:--no-undefined>)
+  if("$ENV{JAGGED_NO_SPILLS}")
+    list(FILTER cuda_kernels EXCLUDE REGEX "/sort.cu$") # CUB chooses to spill
+    set_source_files_properties(${cuda_kernels} PROPERTIES COMPILE_OPTIONS
+                                -Xptxas=--warn-on-spills,--warning-as-error)
+  endif()
   install_library(torch_jagged_cuda)
   set(cuda_version ${CUDAToolkit_VERSION_MAJOR})
 endif()

@@ -32,7 +32,7 @@ test: build
 	$(call ON_EACH_ISA,$(BUILD)/test/cpp/kernel_tests)
 	$(BUILD)/test/cpp/tensor_tests --gtest_brief=1
 	$(BIN)/pytest -q -m "not large"
-	$(if $(EMULATED),$(BIN)/pytest -q --device emulated)
+	$(if $(EMULATED),$(BIN)/pytest -q --device=emulated)
 
 test-large: build
 	$(BIN)/pytest -q -m large

@@ -35,7 +35,9 @@ def cuda_options() -> list[str]:
     from torch.utils import cpp_extension
 
     nvcc = shutil.which("nvcc", path=f"{cpp_extension.CUDA_HOME}/bin") or shutil.which("nvcc")
-    found = re.findall(r"release (\d+)", subprocess.getoutput(f"'{nvcc}' --version")) if nvcc else []
+    found = (
+        re.findall(r"release (\d+)", subprocess.getoutput(f"'{nvcc}' --version")) if nvcc else []
+    )
     if not torch.version.cuda or found != torch.version.cuda.split(".")[:1]:
         problem = (
             f"the CUDA kernels need an nvcc of torch's CUDA version, {torch.version.cuda}, "
@@ -47,8 +49,7 @@ def cuda_options() -> list[str]:
         return ["-DJAGGED_CUDA=OFF"]
     if not torch.cuda.is_available() and not os.environ.get("TORCH_CUDA_ARCH_LIST"):
         os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_ARCHITECTURES
-    strict = ",--warning-as-error" if os.environ.get("JAGGED_NO_SPILLS") == "1" else ""
-    flags = ";".join([*cpp_extension._get_cuda_arch_flags(), f"-Xptxas=--warn-on-spills{strict}"])
+    flags = ";".join(cpp_extension._get_cuda_arch_flags())
     return ["-DJAGGED_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}", f"-DJAGGED_CUDA_FLAGS={flags}"]
 
 

@@ -93,8 +93,13 @@ def seconds(thunk: Thunk, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def best_seconds(thunks: dict[str, Thunk], device: torch.device, turns: int = 20) -> dict[str, float]:
-    times = [{name: min(seconds(thunk, device) for _ in range(2)) for name, thunk in thunks.items()} for _ in range(turns)]
+def best_seconds(
+    thunks: dict[str, Thunk], device: torch.device, turns: int = 20
+) -> dict[str, float]:
+    times = [
+        {name: min(seconds(thunk, device) for _ in range(2)) for name, thunk in thunks.items()}
+        for _ in range(turns)
+    ]
     return {name: min(turn[name] for turn in times) for name in thunks}
 
 

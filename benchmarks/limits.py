@@ -51,7 +51,9 @@ def encoder_step(b: Batch, device: torch.device) -> None:
         return torch.autograd.grad(x.values().sin().sum(), list(layers.parameters()))[0]
 
     row = Row("encoder step", dict.fromkeys(("stock", OURS), Contender(lambda: step)), 5e-2)
-    print(f"An eager encoder step is {measure(row, device, 2).lead():.1f}x as fast as torch.nested's")
+    print(
+        f"An eager encoder step is {measure(row, device, 2).lead():.1f}x as fast as torch.nested's"
+    )
 
 
 def with_threads(count: int, thunk: Thunk) -> Callable[[], Tensor]:
@@ -81,7 +83,9 @@ def main() -> None:
     lengths = log_normal(1024 if on_cpu else 4096, 40, 0.8, 512)
     for dtype in (torch.float32, torch.bfloat16):
         bandwidth(Batch("text", lengths, 384, dtype), device)
-    encoder_step(Batch("text", lengths[:64], 384, torch.float32 if on_cpu else torch.bfloat16), device)
+    encoder_step(
+        Batch("text", lengths[:64], 384, torch.float32 if on_cpu else torch.bfloat16), device
+    )
     if on_cpu:
         print("Two threads against one:")
         scaling(Batch("text", lengths[:64], 384))

@@ -259,10 +259,14 @@ def batch_rows(b: Batch) -> Iterator[Row]:
     unpadding = {
         "loop": plain(lambda: torch.cat([row[:n] for row, n in zip(padded, b.sizes, strict=True)])),
         "padded": plain(lambda: padded[b.mask]),
-        "ATen": plain(lambda: padded.flatten(0, 1).index_select(0, b.mask.flatten().nonzero()[:, 0])),
+        "ATen": plain(
+            lambda: padded.flatten(0, 1).index_select(0, b.mask.flatten().nonzero()[:, 0])
+        ),
     }
     if has_fbgemm():
-        unpadding["FBGEMM"] = plain(lambda: fb.dense_to_jagged(padded, [b.offsets], len(b.values))[0])
+        unpadding["FBGEMM"] = plain(
+            lambda: fb.dense_to_jagged(padded, [b.offsets], len(b.values))[0]
+        )
 
     def from_padded() -> Tensor:
         return torch.nested.narrow(padded, 1, 0, lengths, layout=torch.jagged).contiguous()

@@ -68,7 +68,9 @@ def main() -> None:
     set_up(args.device, args.seed)
 
     results = []
-    progress = tqdm(itertools.chain(models.rows(), ops.rows(not args.no_compile), lists.rows()), unit=" rows")
+    progress = tqdm(
+        itertools.chain(models.rows(), ops.rows(not args.no_compile), lists.rows()), unit=" rows"
+    )
     for row in progress:
         if not args.only or any(word in row.name for word in args.only):
             progress.set_description(row.name)

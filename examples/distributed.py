@@ -1,6 +1,6 @@
 """Trains on several processes, each with jagged batches of its own size.
 
-    torchrun --nproc-per-node 2 examples/distributed.py [ddp|fsdp]
+torchrun --nproc-per-node 2 examples/distributed.py [ddp|fsdp]
 """
 
 import argparse

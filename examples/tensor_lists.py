@@ -38,7 +38,9 @@ def main() -> None:
     torch.manual_seed(0)
     inputs = torch.randn(512, 4)
     targets = inputs.sin().sum(1, keepdim=True)
-    model = nn.Sequential(nn.Linear(4, 32), nn.GELU(), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 1))
+    model = nn.Sequential(
+        nn.Linear(4, 32), nn.GELU(), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 1)
+    )
     optimiser = Optimiser(list(model.parameters()))
 
     def loss() -> Tensor:

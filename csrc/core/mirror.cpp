@@ -2,6 +2,8 @@
 
 #include "core/lazy.h"
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
 namespace jagged {
 namespace {
 
@@ -38,7 +40,7 @@ Tensor upload(const Tensor& host_vector, at::Device device) {
   const Tensor source = device.is_cuda() ? host_vector.pin_memory() : host_vector;
   Tensor copy = mirrored(source.to(device, at::kLong, /*non_blocking=*/true));
   if (const Mirror* mirror = mirror_of(copy)) {
-    mirror->host.get([&] { return host_vector; });
+    mirror->host.get([&] { return read(host_vector); });
   }
   return copy;
 }
@@ -54,6 +56,15 @@ Tensor known_on_host(const Tensor& vector) {
   }
   const Mirror* mirror = mirror_of(vector);
   return mirror != nullptr && mirror->host.is_made() ? on_host(vector) : Tensor();
+}
+
+Tensor derived(const Tensor& vector, c10::function_ref<Tensor(const Tensor&)> f) {
+  const Tensor host = vector.is_cpu() || is_watched() ? Tensor() : known_on_host(vector);
+  return host.defined() ? upload(f(host), vector.device()) : f(vector);
+}
+
+bool is_watched() {
+  return c10::impl::TorchDispatchModeTLS::stack_len() > 0;
 }
 
 } // namespace jagged

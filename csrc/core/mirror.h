@@ -20,4 +20,10 @@ Tensor on_host(const Tensor& vector);
 // The same if it needs no wait for a device, and otherwise undefined.
 Tensor known_on_host(const Tensor& vector);
 
+// f(vector), a new int64 vector. If the host has a copy it is computed there, and so has one too.
+Tensor derived(const Tensor& vector, c10::function_ref<Tensor(const Tensor&)> f);
+
+// Whether a dispatch mode, such as a tracer's, would see ops on host vectors.
+bool is_watched();
+
 } // namespace jagged

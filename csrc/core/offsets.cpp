@@ -2,8 +2,6 @@
 
 #include "core/primitives.h"
 
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-
 namespace jagged {
 
 void check_index_vector(std::string_view op, std::string_view name, const Tensor& vector,
@@ -27,7 +25,7 @@ void check_offsets_form(std::string_view op, const Tensor& offsets, at::Device d
 
 bool is_host_vector(const Tensor& vector) {
   return !is_opaque(vector) && vector.is_cpu() && vector.scalar_type() == at::kLong &&
-         vector.is_contiguous() && c10::impl::TorchDispatchModeTLS::stack_len() == 0;
+         vector.is_contiguous() && !is_watched();
 }
 
 Tensor new_host_vector(int64_t size) {

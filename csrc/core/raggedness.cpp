@@ -31,7 +31,7 @@ RaggednessPtr Raggedness::from_offsets(Tensor offsets, std::optional<SymInt> row
 }
 
 RaggednessPtr Raggedness::from_lengths(const Tensor& lengths, std::optional<SymInt> rows) {
-  return from_offsets(offsets_of(lengths), std::move(rows));
+  return from_offsets(derived(lengths, offsets_of), std::move(rows));
 }
 
 RaggednessPtr Raggedness::with_holes(Tensor offsets, Tensor lengths, SymInt stored_rows) {
@@ -40,12 +40,13 @@ RaggednessPtr Raggedness::with_holes(Tensor offsets, Tensor lengths, SymInt stor
 }
 
 RaggednessPtr Raggedness::uniform(const SymInt& batch, const SymInt& length, at::Device device) {
-  return from_offsets(iota(batch + 1, device) * at::Scalar(length), batch * length);
+  const at::Device where = is_watched() || device.is_meta() ? device : at::kCPU;
+  return from_offsets(iota(batch + 1, where) * at::Scalar(length), batch * length)->to(device);
 }
 
 const Tensor& Raggedness::lengths() const {
   return has_holes() ? stated_lengths_
-                     : lengths_.get([&] { return lasting(lengths_of(offsets_)); });
+                     : lengths_.get([&] { return lasting(derived(offsets_, lengths_of)); });
 }
 
 const SymInt& Raggedness::rows() const {
@@ -60,10 +61,8 @@ SymInt Raggedness::longest() const {
 
 RaggednessPtr Raggedness::packed() const {
   return has_holes() ? packed_.get([&] {
-    const Tensor host = opaque_ ? Tensor() : known_on_host(stated_lengths_);
-    return std::make_shared<const Raggedness>(
-        host.defined() ? upload(offsets_of(host), device()) : offsets_of(stated_lengths_), Tensor(),
-        std::nullopt, stated_lengths_);
+    return std::make_shared<const Raggedness>(derived(stated_lengths_, offsets_of), Tensor(),
+                                              std::nullopt, stated_lengths_);
   })
                      : shared_from_this();
 }
@@ -72,14 +71,17 @@ RaggednessPtr Raggedness::scaled(const SymInt& factor) const {
   if (known_equal(factor, 1)) {
     return shared_from_this();
   }
-  const at::Scalar by(factor);
-  return std::make_shared<Raggedness>(offsets_ * by, has_holes() ? stated_lengths_ * by : Tensor(),
+  const auto times = [&](const Tensor& vector) { return vector * at::Scalar(factor); };
+  return std::make_shared<Raggedness>(derived(offsets_, times),
+                                      has_holes() ? derived(stated_lengths_, times) : Tensor(),
                                       rows() * factor);
 }
 
 RaggednessPtr Raggedness::tiled(const SymInt& copies) const {
   if (!is_host_vector(offsets_)) {
-    return from_lengths(lengths().repeat_symint({copies}), rows() * copies);
+    return from_lengths(
+        derived(lengths(), [&](const Tensor& each) { return each.repeat_symint({copies}); }),
+        rows() * copies);
   }
   const auto ends = numbers(offsets_).subspan(1);
   const Tensor all = new_host_vector(std::ssize(ends) * copies.expect_int() + 1);

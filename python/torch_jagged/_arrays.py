@@ -129,17 +129,23 @@ class _Column:
 
     def numbers(self, chunk: Any, column_type: Any) -> Tensor:
         kinds = self.arrow.types
-        if not any(test(chunk.type) for test in (kinds.is_integer, kinds.is_floating, kinds.is_boolean)):
+        if not any(
+            test(chunk.type) for test in (kinds.is_integer, kinds.is_floating, kinds.is_boolean)
+        ):
             raise TypeError(f"from_arrow: expected lists of numbers, got type {column_type}")
         memory = chunk.buffers()[1]
-        return as_tensor(chunk.to_numpy(zero_copy_only=False), memory is not None and memory.is_mutable)
+        return as_tensor(
+            chunk.to_numpy(zero_copy_only=False), memory is not None and memory.is_mutable
+        )
 
 
 def from_arrow(column: Any) -> Tensor:
     """An Array or ChunkedArray of lists of numbers. Inner lists become regular dims."""
     reader = _Column()
     if not isinstance(column, reader.arrow.Array | reader.arrow.ChunkedArray):
-        raise TypeError(f"from_arrow: expected an Array or ChunkedArray, got {type(column).__name__}")
+        raise TypeError(
+            f"from_arrow: expected an Array or ChunkedArray, got {type(column).__name__}"
+        )
     values, lengths = reader.read(column)
     return assemble("from_arrow", values, offsets_of(lengths))
 
@@ -153,5 +159,7 @@ def to_arrow(x: Tensor) -> Any:
     items = arrow.array(values.ravel())
     for dim in range(values.ndim - 1, 0, -1):
         kind = arrow.list_(items.type, values.shape[dim])
-        items = arrow.Array.from_buffers(kind, math.prod(values.shape[:dim]), [None], children=[items])
+        items = arrow.Array.from_buffers(
+            kind, math.prod(values.shape[:dim]), [None], children=[items]
+        )
     return arrow.LargeListArray.from_arrays(offsets, items)

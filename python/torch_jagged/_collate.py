@@ -70,7 +70,9 @@ def _tensor(value: Any) -> Tensor:
 def _jagged(op: str, column: Sequence[Any]) -> Tensor:
     for i, value in enumerate(column):
         if not (_is_array(value) or isinstance(value, list | tuple)):
-            raise ValueError(f"{op}: expected a sequence in each sample, but sample {i} has {value!r}")
+            raise ValueError(
+                f"{op}: expected a sequence in each sample, but sample {i} has {value!r}"
+            )
     if not all(isinstance(value, list | tuple) for value in column):
         return join(op, [_tensor(value) for value in column])
     # One conversion finds one dtype, and a shape for the rows of empty lists.
@@ -108,8 +110,12 @@ class _Collation:
             if path in self.named and self.named_are_jagged:
                 raise ValueError(f"{op}: a jagged field needs sequences, got {first!r}")
             return default_collate(list(column))
-        is_text = isinstance(first, list) and first and all(isinstance(s, str | bytes) for s in first)
-        is_named_list = path in self.named and (type(first) is list or (type(first) is tuple and _depth(list(first))))
+        is_text = (
+            isinstance(first, list) and first and all(isinstance(s, str | bytes) for s in first)
+        )
+        is_named_list = path in self.named and (
+            type(first) is list or (type(first) is tuple and _depth(list(first)))
+        )
         if _is_array(first) or _depth(first) or (is_named_list and not is_text):
             return (_jagged if named == self.named_are_jagged else _dense)(op, column)
         fields = _fields(first)
@@ -130,7 +136,9 @@ class _Collation:
         return _rebuild(first, batches)
 
 
-def collate(samples: Sequence[Any], *, jagged: Names | None = None, dense: Names | None = None) -> Any:
+def collate(
+    samples: Sequence[Any], *, jagged: Names | None = None, dense: Names | None = None
+) -> Any:
     """One batch with the structure of a sample, whose tensors, arrays and number lists are jagged.
 
     Name either the fields that are `jagged` or those that are `dense`: by key, position or a dotted
@@ -144,5 +152,7 @@ def collate(samples: Sequence[Any], *, jagged: Names | None = None, dense: Names
     collation = _Collation(named, jagged is not None)
     batch = collation.batch(samples)
     if unknown := collation.named.difference(collation.paths):
-        raise ValueError(f"collate: expected names among {collation.paths[1:]}, got {sorted(unknown)}")
+        raise ValueError(
+            f"collate: expected names among {collation.paths[1:]}, got {sorted(unknown)}"
+        )
     return batch

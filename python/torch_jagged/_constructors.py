@@ -55,7 +55,11 @@ def direct_narrow(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
     @functools.wraps(original)
     def narrow(
-        tensor: Tensor, dim: int, start: Any, length: Any, layout: torch.layout | None = torch.strided
+        tensor: Tensor,
+        dim: int,
+        start: Any,
+        length: Any,
+        layout: torch.layout | None = torch.strided,
     ) -> Tensor:
         usual = layout is torch.jagged and dim == 1 and type(start) is int
         if usual and type(tensor) is type(length) is Tensor and not torch.compiler.is_compiling():

@@ -29,7 +29,9 @@ def _check(built_for: str, cuda_built_for: str) -> None:
 
 def _load() -> None:
     try:
-        built_for, _, cuda_built_for = (_FOLDER / "built_for.txt").read_text().strip().partition(" ")
+        built_for, _, cuda_built_for = (
+            (_FOLDER / "built_for.txt").read_text().strip().partition(" ")
+        )
     except FileNotFoundError:
         raise ImportError(f"torch_jagged in {_FOLDER} has not been built. {_REINSTALL}") from None
     _check(built_for, cuda_built_for)

@@ -17,7 +17,9 @@ _DIMS = ("dim", "minor_dim", "batch")
 
 
 def _part_names(name: str, minor_dim: int) -> list[str]:
-    return [f"{name}.{part}" for part in ("values", "offsets", "minor_offsets")[: 3 if minor_dim else 2]]
+    return [
+        f"{name}.{part}" for part in ("values", "offsets", "minor_offsets")[: 3 if minor_dim else 2]
+    ]
 
 
 def save_safetensors(
@@ -43,7 +45,9 @@ def save_safetensors(
             names = _part_names(name, jagged[name]["minor_dim"])
             parts = dict(zip(names, [_C.stored_values(x), *_C.structure_tensors(x)], strict=True))
             if clashes := [part for part in names if part in tensors]:
-                raise ValueError(f"{op}: {clashes[0]!r} is needed for a part of the jagged {name!r}")
+                raise ValueError(
+                    f"{op}: {clashes[0]!r} is needed for a part of the jagged {name!r}"
+                )
         for key, part in parts.items():
             # The library refuses tensors that share memory.
             address = part.untyped_storage().data_ptr()
@@ -87,7 +91,9 @@ def load_safetensors(
     for name, (dim, minor_dim, batch) in jagged.items():
         names = _part_names(name, minor_dim)
         if missing := [part for part in names if part not in flat]:
-            raise RuntimeError(f"{op}: the jagged {name!r} needs {missing[0]!r}, which the file lacks")
+            raise RuntimeError(
+                f"{op}: the jagged {name!r} needs {missing[0]!r}, which the file lacks"
+            )
         values, *vectors = (flat.pop(part) for part in names)
         try:
             loaded[name] = _C.rebuild(values, vectors, dim, minor_dim, batch)

@@ -63,7 +63,11 @@ def _outgoing(
     """The values and the lengths to send, and how many sequences go to each rank."""
     values, lengths = parts_of(op, x).values, host_lengths(x)
     if counts is None:
-        return torch.cat([values] * ranks), lengths.repeat(ranks), lengths.new_full((ranks,), len(lengths))
+        return (
+            torch.cat([values] * ranks),
+            lengths.repeat(ranks),
+            lengths.new_full((ranks,), len(lengths)),
+        )
     each = integers(op, "counts", counts).cpu()
     if len(each) != ranks or (each < 0).any() or each.sum() != len(lengths):
         raise ValueError(
@@ -98,7 +102,9 @@ def _exchange(
     if -1 in codes:
         raise RuntimeError(f"{op}: rank {codes.index(-1)} was given bad input")
     if others := [rank for rank, other in enumerate(codes) if other != code]:
-        raise RuntimeError(f"{op}: all ranks must send {kind}, as this one does, but rank {others[0]} does not")
+        raise RuntimeError(
+            f"{op}: all ranks must send {kind}, as this one does, but rank {others[0]} does not"
+        )
 
     lengths_in = swap(lengths, sequences.tolist(), sequences_in)
     values_in = _SendRows.apply(values, rows.tolist(), rows_in, group)

@@ -176,7 +176,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
                            "set_.source_Storage_storage_offset", "set_.source_Tensor"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<as_on_cpu>());
   }
-  for (const char* name : {"convolution", "convolution_backward", "native_group_norm", "native_group_norm_backward"}) {
+  for (const char* name :
+       {"convolution", "convolution_backward", "native_layer_norm", "native_layer_norm_backward",
+        "native_group_norm", "native_group_norm_backward"}) {
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<fall_back_contiguous>());
   }
 }

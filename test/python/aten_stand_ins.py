@@ -25,7 +25,10 @@ def _attend(q, k, v, queries, keys, scale, left, right, from_end):
     _check_layout(q, k, v)
     results = []
     for down, across in zip(queries, keys, strict=True):
-        a, b, c = (t.float().repeat_interleave(q.size(1) // t.size(1), 1).transpose(0, 1) for t in (q[down], k[across], v[across]))
+        a, b, c = (
+            t.float().repeat_interleave(q.size(1) // t.size(1), 1).transpose(0, 1)
+            for t in (q[down], k[across], v[across])
+        )
         n, m = a.size(1), b.size(1)
         ahead = torch.arange(m) - torch.arange(n)[:, None] - (m - n) * from_end
         seen = ((ahead >= -left) & (ahead <= right)).to(q.device)
@@ -34,14 +37,31 @@ def _attend(q, k, v, queries, keys, scale, left, right, from_end):
     return torch.cat(results).to(q.dtype)
 
 
-def _flash(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, window_size_left, window_size_right):
+def _flash(
+    q,
+    k,
+    v,
+    cu_q,
+    cu_k,
+    max_q,
+    max_k,
+    dropout,
+    causal,
+    debug,
+    *,
+    scale,
+    window_size_left,
+    window_size_right,
+):
     sides = (window_size_left, 0 if causal else window_size_right)
     left, right = (side if 0 <= side < max_k else math.inf for side in sides)
     output = _attend(q, k, v, _spans(cu_q, max_q), _spans(cu_k, max_k), scale, left, right, True)
     return output, *[q.new_empty(0)] * 4
 
 
-def _efficient(q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask, keeps_logsumexp=False, *, scale):
+def _efficient(
+    q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask, keeps_logsumexp=False, *, scale
+):
     assert keeps_logsumexp == (q.requires_grad and torch.is_grad_enabled())
     spans, right = (_spans(cu_q, max_q), _spans(cu_k, max_k)), 0 if mask else math.inf
     output = _attend(q[0], k[0], v[0], *spans, scale, math.inf, right, mask == 2)

@@ -1,15 +1,18 @@
 """The emulated device of test/emulator, and what it has in common with a GPU."""
 
 import contextlib
+import itertools
 import types
 import warnings
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import torch_jagged  # noqa: F401  (the emulator links to it)
 
 LIBRARY = Path(__file__).parents[2] / "build/cmake/test/emulator/libemulated_device.so"
+_ATEN = torch.library.Library("aten", "IMPL")
 
 
 def register_emulated():
@@ -25,6 +28,19 @@ def register_emulated():
         manual_seed_all=lambda seed: None,
     )
     torch._register_device_module("emulated", module)
+    for name in ("lstm", "gru"):  # on a device, ATen wants fused cells that the CPU lacks
+        for form, key in itertools.product(
+            ("input", "data"), ("AutogradPrivateUse1", "PrivateUse1")
+        ):
+            _ATEN.impl(f"{name}.{form}", _on_cpu(getattr(getattr(torch.ops.aten, name), form)), key)
+
+
+def _on_cpu(op):
+    def run(*args):
+        results = op(*tree_map_only(torch.Tensor, torch.Tensor.cpu, args))
+        return tuple(result.to("emulated") for result in results)
+
+    return run
 
 
 @contextlib.contextmanager

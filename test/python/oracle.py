@@ -62,7 +62,12 @@ def per_sequence(function, arguments):
 def loss_of(outputs):
     generator = torch.Generator().manual_seed(1)
     return sum(
-        (piece.double() * torch.randn(piece.shape, generator=generator, device="cpu").to(piece.device, torch.double)).sum()
+        (
+            piece.double()
+            * torch.randn(piece.shape, generator=generator, device="cpu").to(
+                piece.device, torch.double
+            )
+        ).sum()
         for piece in itertools.chain(*outputs)
         if piece.is_floating_point()
     )

@@ -78,7 +78,9 @@ def test_arrow_columns(column):
 
 def test_arrow_tensors_keep_their_shape():
     frames = np.arange(18.0).reshape(3, 2, 3)
-    column = pa.ListArray.from_arrays([0, 2, 3], pa.FixedShapeTensorArray.from_numpy_ndarray(frames))
+    column = pa.ListArray.from_arrays(
+        [0, 2, 3], pa.FixedShapeTensorArray.from_numpy_ndarray(frames)
+    )
     assert tj.from_arrow(column).tolist() == [frames[:2].tolist(), frames[2:].tolist()]
 
 
@@ -122,7 +124,10 @@ def test_nulls_outside_a_slice_do_not_count():
         (lambda: tj.from_arrow(pa.array([[1], None])), "no nulls, but row 1 is null"),
         (lambda: tj.from_arrow(pa.chunked_array([ROWS, [[], [7, None]]])), "row 5 holds one"),
         (lambda: tj.from_arrow(pa.array([[[1]], [], [[2], None]])), "row 2 holds one"),
-        (lambda: tj.from_arrow(pa.array([[[1]], [[2], [3, 4]]])), "one length, 1, but row 1 has one of 2"),
+        (
+            lambda: tj.from_arrow(pa.array([[[1]], [[2], [3, 4]]])),
+            "one length, 1, but row 1 has one of 2",
+        ),
         (lambda: tj.from_arrow(pa.array([1, 2])), "a column of lists, got type int64"),
         (lambda: tj.from_arrow(pa.array([["a"]])), "lists of numbers, got type list<item: string>"),
         (lambda: tj.from_arrow(pa.table({"a": ROWS})), "an Array or ChunkedArray, got Table"),

@@ -192,6 +192,8 @@ def test_assignment_across_the_batch(layout):
         (lambda x: x.permute(1, 2, 0), NotImplementedError, "first or second"),
     ],
 )
-def test_errors(action, error, message):
+def test_errors(action, error, message, device):
+    if message.startswith("index ") and device.type != "cpu":
+        pytest.skip("indices are checked on the device, as ATen's are")
     with pytest.raises(error, match=message):
         action(jagged(sequences(3, lengths=(2, 0, 4))))

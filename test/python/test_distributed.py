@@ -47,7 +47,9 @@ def check_all_to_all(rank):
     assert again == counts[rank]
     back.sum().backward()
     for part, result, factor in zip(own, back.unbind(), factors, strict=True):
-        torch.testing.assert_close((result, part.grad), (part * factor, torch.full_like(part, factor)))
+        torch.testing.assert_close(
+            (result, part.grad), (part * factor, torch.full_like(part, factor))
+        )
 
 
 def check_dtypes_and_an_empty_batch(rank):
@@ -59,7 +61,9 @@ def check_dtypes_and_an_empty_batch(rank):
 
 def check_bad_input_raises_on_every_rank(rank):
     x = jagged(batches(2)[rank])
-    with pytest.raises((ValueError, RuntimeError), match=["rank 1 was given bad", "divide the 5"][rank]):
+    with pytest.raises(
+        (ValueError, RuntimeError), match=["rank 1 was given bad", "divide the 5"][rank]
+    ):
         all_to_all(x, [1, 2])
     for other in (x.float(), x[..., :1], x.clone().requires_grad_()):
         with pytest.raises(RuntimeError, match=f"all ranks must send .* rank {1 - rank} does not"):
@@ -92,7 +96,9 @@ def trains_as_one_process(rank, wrap, gradient=lambda grad: grad):
 
 def check_ddp(rank):
     for options in ({}, {"find_unused_parameters": True}, {"static_graph": True}):
-        trains_as_one_process(rank, lambda m, o=options: nn.parallel.DistributedDataParallel(m, **o))
+        trains_as_one_process(
+            rank, lambda m, o=options: nn.parallel.DistributedDataParallel(m, **o)
+        )
 
 
 def check_fsdp(rank):
@@ -114,7 +120,9 @@ CHECKS = [name for name in globals() if name.startswith("check_")]
 def work(rank, folder):
     torch_jagged.enable()
     store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=1))
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=1)
+    )
     outcomes = dict.fromkeys(CHECKS)
     for name in CHECKS:
         try:
@@ -132,7 +140,9 @@ LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    ranks = [subprocess.Popen([sys.executable, __file__, rank, folder], env=LOOPBACK) for rank in "01"]
+    ranks = [
+        subprocess.Popen([sys.executable, __file__, rank, folder], env=LOOPBACK) for rank in "01"
+    ]
     assert [process.wait() for process in ranks] == [0, 0]
     return [json.loads((folder / rank).read_text()) for rank in "01"]
 
@@ -146,11 +156,18 @@ def test_on_two_ranks(name, outcomes):
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_the_torchrun_example(wrapper):
     example = Path(__file__).parents[2] / "examples/distributed.py"
-    launch = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launch = [
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
     command = [sys.executable, "-m", "torch.distributed.run", *launch, example, wrapper]
     done = subprocess.run(command, capture_output=True, text=True, env=LOOPBACK)
     assert done.returncode == 0, done.stderr
-    losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("epoch")]
+    losses = [
+        float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("epoch")
+    ]
     assert losses[-1] < losses[0] / 2
 
 

@@ -110,7 +110,10 @@ ROWS = torch.ones(5, 2)
         (lambda: tj.from_lengths([1, 2], [2]), "values must be a dense tensor .* got list"),
         (lambda: tj.from_cu_seqlens(ROWS, [1, 5]), "from_cu_seqlens: offsets must begin at 0"),
         (lambda: tj.from_cu_seqlens(ROWS, [0, 4]), "from_cu_seqlens: offsets must end at the 5"),
-        (lambda: tj.from_batch_index(ROWS, torch.tensor([0, 1, 0, 1, 1])), r"index\[2\] = 0 follows 1"),
+        (
+            lambda: tj.from_batch_index(ROWS, torch.tensor([0, 1, 0, 1, 1])),
+            r"index\[2\] = 0 follows 1",
+        ),
         (lambda: tj.from_batch_index(ROWS, torch.full((5,), -1)), r"index\[0\] = -1"),
         (lambda: tj.from_batch_index(ROWS, torch.arange(4)), "an index for each row"),
         (lambda: tj.from_batch_index(ROWS, torch.arange(5), 4), "at least 5, got 4"),

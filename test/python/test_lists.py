@@ -58,7 +58,10 @@ EACH = {
 }
 
 GLOBAL = {
-    **{name: (lambda a, b, name=name: getattr(a, name)()) for name in ("norm", "min", "max", "mean", "var")},
+    **{
+        name: (lambda a, b, name=name: getattr(a, name)())
+        for name in ("norm", "min", "max", "mean", "var")
+    },
     "dot": lambda a, b: (a * b).sum(),
     "quantile": lambda a, b: a.quantile(0.3),
     "masked mean": lambda a, b: a[b > 0].mean(),

@@ -57,7 +57,12 @@ def test_the_structure_is_kept():
 @pytest.mark.parametrize("count", [1, 3])
 def test_equal_lengths_change_nothing(count):
     batch = collate([sample(2)] * count, jagged=["tokens", "session", "pair.text"])
-    jagged = (batch["tokens"], batch["session"].clicks, batch["session"].extra[0], batch["pair"].text)
+    jagged = (
+        batch["tokens"],
+        batch["session"].clicks,
+        batch["session"].extra[0],
+        batch["pair"].text,
+    )
     assert all(isinstance(x, JaggedTensor) for x in jagged)
     assert not batch["image"].is_nested
     assert collate([sample(2)] * count)["image"].is_nested
@@ -84,7 +89,11 @@ def test_a_named_tuple_of_records_stays_a_record():
         ([], {}, "at least one sample"),
         ([sample(1)], {"jagged": "tokens", "dense": "image"}, "got both"),
         ([sample(1)], {"dense": "imag"}, r"names among \['tokens', 'image'.*got \['imag'\]"),
-        ([sample(1), sample(2)], {"dense": "tokens"}, r"'tokens': .* \(1,\), but sample 1 has \(2,\)"),
+        (
+            [sample(1), sample(2)],
+            {"dense": "tokens"},
+            r"'tokens': .* \(1,\), but sample 1 has \(2,\)",
+        ),
         ([sample(1)], {"jagged": "pair.label"}, "'pair.label': a jagged field needs sequences"),
         ([{"a": 1}, {"b": 1}], {}, r"the fields \['a'\], but sample 1 has \['b'\]"),
         ([torch.ones(1, 2), torch.ones(1, 3)], {}, r"item 1 has \(1, 3\)"),
@@ -124,7 +133,9 @@ def test_pinning(workers, device):
     assert batch["tokens"].to(device, non_blocking=True).sum(1).tolist() == [3, 3]
 
 
-@given(st.lists(st.integers(0, 20), max_size=60), st.integers(20, 70), st.integers(1, 5), st.booleans())
+@given(
+    st.lists(st.integers(0, 20), max_size=60), st.integers(20, 70), st.integers(1, 5), st.booleans()
+)
 def test_ranks_share_full_batches_evenly(lengths, budget, ranks, shuffle):
     samplers = [
         TokenBudgetSampler(lengths, budget, shuffle=shuffle, rank=rank, world_size=ranks)

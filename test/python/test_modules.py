@@ -7,7 +7,10 @@ import torch
 from oracle import OTHER_LENGTHS, check, jagged, sequences
 from torch import nn
 
-pytestmark = [pytest.mark.devices, pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])]
+pytestmark = [
+    pytest.mark.devices,
+    pytest.mark.parametrize("training", [True, False], ids=["train", "eval"]),
+]
 
 
 def verify(module, function, training, memory=8):

@@ -20,7 +20,9 @@ def python(code):
 def test_another_torch_is_refused_before_any_library_loads():
     done = python("import torch; torch.__version__ = '2.9.1+cpu'; import torch_jagged")
     built_for = torch.__version__.partition("+")[0]
-    assert f"ImportError: torch_jagged was built for torch {built_for}, but torch 2.9.1" in done.stderr
+    assert (
+        f"ImportError: torch_jagged was built for torch {built_for}, but torch 2.9.1" in done.stderr
+    )
     assert "pip install --force-reinstall" in done.stderr
 
 
@@ -39,7 +41,9 @@ def test_the_api_page_has_every_name_and_schema():
     assert [name for name in torch_jagged.__all__ if not re.search(rf"`{name}\b", page)] == []
     names = (n for n in torch._C._dispatch_get_all_op_names() if re.match("jagged::[^_]", n))
     schemas = (str(getattr(torch.ops.jagged, name[8:]).default._schema)[8:] for name in names)
-    assert [schema for schema in schemas if schema not in page] == []
+    assert [
+        schema for schema in schemas if schema.replace("1.0000000000000001e", "1e") not in page
+    ] == []
 
 
 def test_a_cpp_program_builds_and_runs_without_python(tmp_path):

@@ -27,7 +27,7 @@ struct Cells {
 };
 
 template <class Op>
-__global__ void __launch_bounds__(kThreads) cell_kernel(Cells cells, Op op) {
+__global__ void __launch_bounds__(kThreads, 4) cell_kernel(Cells cells, Op op) {
   const int64_t column_step = kWarp % cells.columns;
   for_each_task<kWarp>(cells.runs(), [&](int64_t run) {
     const int64_t first = run * Cells::kRun;

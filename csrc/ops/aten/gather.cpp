@@ -105,9 +105,10 @@ Results scatter(Call& call) {
   if (Tensor source = call.tensor("src"); source.defined()) {
     // A source may be longer than its index.
     const Along given = operands.along(source);
-    const Tensor &had = given.lengths()->lengths(), &needed = index.lengths()->lengths();
     const bool same = given.lengths()->known_same_lengths(*index.lengths());
     if (!same) {
+      const Tensor& had = given.lengths()->lengths_to_check();
+      const Tensor& needed = index.lengths()->lengths_to_check();
       require(had >= needed,
               c10::str(call.name(),
                        ": the source must be as long as the index, but their lengths are {0} and "

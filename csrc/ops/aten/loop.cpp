@@ -62,7 +62,7 @@ Tensor join(const std::vector<Tensor>& pieces, int64_t dim) {
   std::ranges::transform(pieces, std::back_inserter(lengths),
                          [&](const Tensor& piece) { return piece.size(dim); });
   return wrap({at::cat(pieces, dim).squeeze(0),
-               {Raggedness::from_lengths(at::tensor(lengths).to(pieces[0].device())), dim}});
+               {Raggedness::from_lengths(at::tensor(lengths))->to(pieces[0].device()), dim}});
 }
 
 int64_t ragged_dim_of(Call& call, const Tensor& x) {

@@ -65,7 +65,8 @@ Tensor pad_constant(const Tensor& x, int64_t dim, const SymInt& before, const Sy
   }
   const Along from(x, dim);
   const Along to = from.resized(Raggedness::from_lengths(
-      from.lengths()->lengths() + at::Scalar(before + after),
+      derived(from.lengths()->lengths(),
+              [&](const Tensor& each) { return each + at::Scalar(before + after); }),
       from.structure().pairing
           ? std::nullopt
           : std::optional(from.segments().rows() + from.segments().batch() * (before + after))));

@@ -200,7 +200,10 @@ Results quantile(Call& call, const Tensor& rows, const Raggedness& segments) {
   TORCH_CHECK(rows.scalar_type() == at::kFloat || rows.scalar_type() == at::kDouble, call.name(),
               ": the input must be float32 or float64, but got ", rows.scalar_type());
   const Tensor q =
-      call["q"].isTensor() ? call.tensor("q") : at::full({}, call["q"].toDouble(), rows.options());
+      call["q"].isTensor()
+          ? call.tensor("q")
+          : at::full({}, call["q"].toDouble(),
+                     rows.options().device(is_opaque(rows) ? rows.device() : at::kCPU));
   require((q >= 0).logical_and(q <= 1), c10::str(call.name(), ": q must be from 0 to 1"));
   require_rows(call, segments);
   const Ranking ranking(call, rows, segments);

@@ -83,19 +83,20 @@ RaggednessPtr for_batch(const RaggednessPtr& lengths, const SymInt& batch, SymIn
     return lengths;
   }
   if (batch > 0 && batch < lengths->batch() && lengths->batch() % batch == 0) {
-    const Tensor groups = lengths->lengths().reshape_symint({batch, -1});
+    const Tensor groups = lengths->lengths_to_check().reshape_symint({batch, -1});
     const Tensor first = groups.narrow(1, 0, 1);
     require(groups == first,
             "reshape: sequences that become one must have equal lengths, but sequence {} has {0} "
             "rows and the first of its group {1}",
             {groups, first});
-    return Raggedness::from_lengths(first.flatten());
+    return Raggedness::from_lengths(first.flatten())->to(lengths->device());
   }
   TORCH_CHECK(lengths->batch() > 0 && batch % lengths->batch() == 0,
               "reshape: the first of the sizes ", sizes,
               " must be a multiple or divisor of the batch size, ", lengths->batch());
   return Raggedness::from_lengths(
-      lengths->lengths().repeat_interleave_symint(batch / lengths->batch()));
+             lengths->lengths_to_check().repeat_interleave_symint(batch / lengths->batch()))
+      ->to(lengths->device());
 }
 
 // The shape for sizes that name their ragged dims. `own` spares a division by no rows.
@@ -159,7 +160,7 @@ Groups inferred_target(SymIntArrayRef sizes, const Groups& from) {
     to.structure.raggedness =
         had == wanted ? from.structure.raggedness : from.rows().packed()->scaled(had / wanted);
   } else {
-    Tensor counts = from.rows().lengths() * at::Scalar(had);
+    Tensor counts = from.rows().lengths_to_check() * at::Scalar(had);
     if (sizes[0] > batch) {
       const SymInt parts = exact_quotient(sizes[0], batch, sizes);
       counts = counts.repeat_interleave_symint(parts);
@@ -170,7 +171,8 @@ Groups inferred_target(SymIntArrayRef sizes, const Groups& from) {
     require(counts.remainder(at::Scalar(wanted)) == 0,
             "reshape: the sizes must divide each sequence's elements, but sequence {} has {0}",
             {counts});
-    to.structure.raggedness = Raggedness::from_lengths(counts.div(at::Scalar(wanted), "floor"));
+    to.structure.raggedness =
+        Raggedness::from_lengths(counts.div(at::Scalar(wanted), "floor"))->to(from.rows().device());
   }
   to.values[dim - 1] = to.rows().rows();
   return to;
@@ -223,8 +225,8 @@ Tensor reshaped(const Tensor& self, SymIntArrayRef sizes, bool must_view) {
   const bool same_batch = to.rows().batch() == x.batch();
   if (same_batch && (to.structure.raggedness != x.structure.raggedness ||
                      !known_equal(from.before() * from.after(), to.before() * to.after()))) {
-    const Tensor had = x.raggedness().lengths() * at::Scalar(from.before() * from.after());
-    const Tensor wanted = to.rows().lengths() * at::Scalar(to.before() * to.after());
+    const Tensor had = x.raggedness().lengths_to_check() * at::Scalar(from.before() * from.after());
+    const Tensor wanted = to.rows().lengths_to_check() * at::Scalar(to.before() * to.after());
     require(had == wanted,
             "reshape: each sequence must keep its elements, but sequence {} has {0} and its new "
             "lengths make {1}",

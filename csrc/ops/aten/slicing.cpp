@@ -28,7 +28,7 @@ Tensor for_each_sequence(const SymInt& number, const Tensor& lengths) {
 // From the end if negative, and then within the sequence.
 Tensor clamped(const SymInt& bound, const Tensor& lengths) {
   if (is_ragged(bound)) {
-    const Tensor each = values_of(bound);
+    const Tensor each = values_of(bound).to(lengths.device());
     return at::where(each < 0, each + lengths, each).clamp_min(0).minimum(lengths);
   }
   return bound < 0 ? (lengths + at::Scalar(bound)).clamp_min(0)
@@ -79,11 +79,12 @@ Results slice_ragged(Call& call, const Tensor& x, int64_t dim) {
     return x.alias();
   }
   const Tensor firsts = clamped(start, own->lengths());
-  const Tensor spans =
-      ((to_end ? own->lengths() : clamped(*end, own->lengths())) - firsts).clamp_min(0);
-  return ragged_range(x, dim, firsts,
-                      known_equal(step, 1) ? spans : (spans - 1).div(at::Scalar(step), "floor") + 1,
-                      step);
+  const Tensor counts = derived(own->lengths(), [&](const Tensor& lengths) {
+    const Tensor begins = lengths.is_same(own->lengths()) ? firsts : clamped(start, lengths);
+    const Tensor spans = ((to_end ? lengths : clamped(*end, lengths)) - begins).clamp_min(0);
+    return known_equal(step, 1) ? spans : (spans - 1).div(at::Scalar(step), "floor") + 1;
+  });
+  return ragged_range(x, dim, firsts, counts, step);
 }
 
 Results slice_batch(Call& call, const Tensor& x, int64_t) {

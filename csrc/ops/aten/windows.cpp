@@ -26,12 +26,12 @@ class Tape {
     x.raggedness().require_at_least(op, std::max<int64_t>(window.span() - padding - slack, 1));
     const Tensor& lengths = x.raggedness().lengths();
     const auto strides_in = [&](const Tensor& count) { return count.div(window.stride, "floor"); };
-    Tensor counts = strides_in(lengths + (padding + slack - window.span())) + 1;
-    if (window.ceil_mode) {
-      counts = counts.minimum(strides_in(lengths + (window.before - 1)) + 1);
-    }
+    const auto count = [&](const Tensor& each) {
+      const Tensor counts = strides_in(each + (padding + slack - window.span())) + 1;
+      return window.ceil_mode ? counts.minimum(strides_in(each + (window.before - 1)) + 1) : counts;
+    };
     const bool same = window.stride == 1 && padding + 1 == window.span();
-    outputs_ = same ? x.structure.raggedness : Raggedness::from_lengths(counts);
+    outputs_ = same ? x.structure.raggedness : Raggedness::from_lengths(derived(lengths, count));
     slots_ = starts_of(offsets_of(strides_in(lengths + (padding + slack + window.stride - 1))));
     length_ =
         x.raggedness().rows() + x.batch() * (padding + slack + window.stride - 1) + window.span();

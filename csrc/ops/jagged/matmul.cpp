@@ -90,20 +90,25 @@ Tensor multiply(int64_t batch, int64_t heads, Extent m, Extent n, Extent k, cons
   return c.tensor;
 }
 
-// ATen's grouped GEMM, or nothing where it cannot serve. It takes each sequence's end, as int32.
-OptionalTensor grouped_gemm(const Tensor& a, const Tensor& b, const Sequences& sequences,
-                            bool contracts) {
-  const bool no_heads = a.dim() == 2;
-  if (!no_heads || !grouped_gemm_fits({capability_of(a.device()), a.scalar_type(),
-                                       sequences.count(), a.size(0), a.size(1), b.size(-1)})) {
-    return std::nullopt;
+// Replaces `out` with the result of ATen's grouped GEMM, if that can serve. It takes each
+// sequence's end, as int32.
+bool grouped_gemm(const Tensor& a, const Tensor& b, const Sequences& sequences, Tensor& out) {
+  if (heads_of(a) != 1 ||
+      !grouped_gemm_fits({capability_of(a.device()), a.scalar_type(), sequences.count(), a.size(0),
+                          a.size(-1), b.size(-1)})) {
+    return false;
   }
-  const Tensor left = aligned(a.contiguous());
-  const Tensor right = aligned(b.dim() == 3 && b.mT().is_contiguous() ? b : b.contiguous());
+  const auto without_heads = [&](const Tensor& t) { return a.dim() == 3 ? t.squeeze(1) : t; };
+  const bool contracts = a.dim() == b.dim();
+  const Tensor left = aligned(without_heads(a).contiguous());
+  const Tensor right = aligned(without_heads(b).contiguous());
   const Tensor product = at::_grouped_mm(contracts ? left.t() : left, right,
                                          ends_of(sequences.offsets()).to(at::kInt));
-  // Nothing says that it writes the product of no rows.
-  return contracts ? product.masked_fill_(as_column(sequences.lengths() == 0, 3), 0) : product;
+  if (contracts) { // nothing says that it writes the product of no rows
+    product.masked_fill_(as_column(sequences.lengths() == 0, 3), 0);
+  }
+  out = product.view(out.sizes());
+  return true;
 }
 
 // The head dim of (rows, [heads,] features), if it has one.
@@ -127,8 +132,8 @@ Tensor matmul(const Tensor& values, const Tensor& offsets, const Tensor& matrice
   if (is_complete(out)) {
     return out;
   }
-  if (const OptionalTensor product = grouped_gemm(values, matrices, sequences, false)) {
-    return *product;
+  if (grouped_gemm(values, matrices, sequences, out)) {
+    return out;
   }
   return multiply(sequences.count(), heads_of(values), lengths(out, sequences), fixed(out.size(-1)),
                   fixed(values.size(-1)), Operand::ragged(values, sequences),
@@ -147,8 +152,8 @@ Tensor contract(const Tensor& a, const Tensor& b, const Tensor& offsets) {
   if (is_complete(out)) {
     return out;
   }
-  if (const OptionalTensor product = grouped_gemm(a, b, sequences, true)) {
-    return *product;
+  if (grouped_gemm(a, b, sequences, out)) {
+    return out;
   }
   return multiply(sequences.count(), heads_of(a), fixed(a.size(-1)), fixed(b.size(-1)),
                   lengths(out, sequences), Operand::ragged(a, sequences).transposed(),
