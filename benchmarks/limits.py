@@ -1,7 +1,7 @@
 """How near the machine's limits ops run: copy bandwidth, threads, and an encoder step's overhead."""
 
 import argparse
-from collections.abc import Callable
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -56,21 +56,22 @@ def encoder_step(b: Batch, device: torch.device) -> None:
     )
 
 
-def with_threads(count: int, thunk: Thunk) -> Callable[[], Tensor]:
-    def run() -> Tensor:
-        torch.set_num_threads(count)
-        return thunk()
-
-    return run
-
-
-def scaling(b: Batch) -> None:
+def scaling(batches: list[Batch]) -> None:
+    """A dense product shows what the second core is worth on this machine."""
     torch_jagged.enable()
-    for name in ("x @ (B,K,N)", "x.mT @ x", "attention", "attention + backward"):
+    square = torch.randn(768, 768)
+    thunks: dict[str, Thunk] = {"dense matmul": lambda: square @ square}
+    for b, name in itertools.product(batches, ("x @ (B,K,N)", "attention", "attention + backward")):
         row = op_row(OPS[name], b, False)
-        thunk = row.contenders[OURS].prepare()
-        times = best_seconds({str(n): with_threads(n, thunk) for n in (1, 2)}, b.values.device)
-        print(f"  {row.name:44}{times['1'] / times['2']:6.2f}x")
+        thunks[row.name] = row.contenders[OURS].prepare()
+    turns: dict[int, list[dict[str, float]]] = {1: [], 2: []}
+    for threads in (1, 2) * 8:
+        torch.set_num_threads(threads)
+        turns[threads].append(best_seconds(thunks, square.device, 2))
+    print("Two threads against one:")
+    for name in thunks:
+        one, two = (min(turn[name] for turn in turns[threads]) for threads in (1, 2))
+        print(f"  {name:44}{one / two:6.2f}x")
 
 
 def main() -> None:
@@ -87,9 +88,8 @@ def main() -> None:
         Batch("text", lengths[:64], 384, torch.float32 if on_cpu else torch.bfloat16), device
     )
     if on_cpu:
-        print("Two threads against one:")
-        scaling(Batch("text", lengths[:64], 384))
-        scaling(Batch("90% in one sequence", torch.tensor([4500] + [5] * 100), 64))
+        skewed = Batch("90% in one sequence", torch.tensor([4500] + [5] * 100), 64)
+        scaling([Batch("text", lengths[:64], 384), skewed])
 
 
 if __name__ == "__main__":

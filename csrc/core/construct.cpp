@@ -142,10 +142,10 @@ Tensor from_windows(const Tensor& padded, const Tensor& given_starts, const Tens
 }
 
 Tensor from_start(const Tensor& padded, int64_t start, const Tensor& lengths) {
-  if (!is_host_vector(lengths)) {
+  if (is_opaque(lengths) || is_watched()) {
     return from_windows(padded, at::full({1}, start, lengths.options().dtype(at::kLong)), lengths);
   }
-  const Tensor starts = new_host_vector(lengths.numel());
+  const Tensor starts = new_host_vector(padded.dim() > 0 ? padded.size(0) : 1);
   std::fill_n(starts.data_ptr<int64_t>(), starts.numel(), start);
   return from_windows(padded, starts, lengths);
 }

@@ -48,7 +48,7 @@ void parallel_rows(const Rows& rows, int64_t grain, const Body& body) {
   });
 }
 
-// Calls body(sequence, first column, end column) on whole columns of every sequence, empty ones
+// Calls body(sequences, columns) on whole columns of every sequence, empty ones
 // too. Where threads share a sequence, they cut it at the nearest multiple of `step` columns.
 template <class Body>
 void parallel_columns(const Rows& rows, int64_t step, int64_t grain, const Body& body) {
@@ -66,14 +66,17 @@ void parallel_columns(const Rows& rows, int64_t step, int64_t grain, const Body&
       const int64_t chunk = (rows.length(i) + 1) * step;
       return std::min(width, (target - position(i) + chunk / 2) / chunk * step);
     };
-    int64_t i = first_at(rows.batch, begin + 1, [&](int64_t k) { return position(k + 1); });
-    const int64_t stop = first_at(rows.batch, end, position);
-    for (int64_t first = column_at(i, begin); i < stop; ++i, first = 0) {
-      const int64_t last = i + 1 < stop ? width : column_at(i, end);
-      if (first < last) {
-        body(i, first, last);
+    const int64_t first =
+        first_at(rows.batch, begin + 1, [&](int64_t k) { return position(k + 1); });
+    const int64_t last = first_at(rows.batch, end, position) - 1;
+    const auto visit = [&](Range sequences, Range columns) {
+      if (!sequences.empty() && !columns.empty()) {
+        body(sequences, columns);
       }
-    }
+    };
+    visit({first, first + 1}, {column_at(first, begin), column_at(first, end)});
+    visit({first + 1, last}, {0, width});
+    visit({std::max(first + 1, last), last + 1}, {0, column_at(last, end)});
   });
 }
 

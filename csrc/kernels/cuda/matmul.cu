@@ -75,7 +75,8 @@ __device__ void stage(Acc<T> (&slice)[kDepth][kSide + 1], const Matrix<const T>&
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2) matmul_kernel(Plan plan, Pass pass, Acc<T>* partials) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
+    matmul_kernel(Plan plan, Pass pass, Acc<T>* partials) {
   using A = Acc<T>;
   __shared__ A left[kDepth][kSide + 1];
   __shared__ A right[kDepth][kSide + 1];

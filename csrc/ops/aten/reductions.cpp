@@ -114,7 +114,8 @@ Results quantile(Call& call) {
 
 // x.norm() comes here, where the dense op of this name would warn that it is deprecated.
 Results frobenius_norm(Call& call) {
-  return at::linalg_vector_norm(call.tensor(), 2, call["dim"].toDimVector(), call["keepdim"].toBool());
+  return at::linalg_vector_norm(call.tensor(), 2, call["dim"].toDimVector(),
+                                call["keepdim"].toBool());
 }
 
 Results linalg_norm(Call& call) {
@@ -143,29 +144,28 @@ Results census(Call& call) {
 constexpr auto kAny = OtherBatch::Renumber;
 
 const RuleTable kRules(
-    "Reductions",
-    {
-        {"sum", reduce<reducers::sum>, "DKD", kAny},
-        {"nansum", reduce<reducers::nansum>, "DKD", kAny},
-        {"prod", reduce<reducers::prod>, "DKD", kAny},
-        {"mean", reduce<reducers::mean>, "DKD", kAny},
-        {"nanmean", reduce<reducers::nanmean>, "DKD", kAny},
-        {"amax amin", reduce<reducers::extreme>, "DKD", kAny},
-        {"aminmax", reduce<reducers::aminmax>, "DKD", kAny},
-        {"argmax argmin", reduce<reducers::arg_extreme>, "DKD", kAny},
-        {"max min", reduce<reducers::extreme_with_index>, "DKD", kAny},
-        {"any all _is_any_true _is_all_true", reduce<reducers::truth>, "DKD", kAny},
-        {"count_nonzero", reduce<reducers::count_nonzero>, "DKD", kAny},
-        {"var std var_mean std_mean", reduce<reducers::moments>, "DKD", kAny},
-        {"norm linalg_vector_norm", reduce<reducers::norm>, "DKD", kAny},
-        {"frobenius_norm", frobenius_norm, "DKD", kAny},
-        {"linalg_norm linalg_matrix_norm.str_ord", linalg_norm, "DKD", kAny},
-        {"logsumexp special_logsumexp", reduce<reducers::logsumexp>, "DKD", kAny},
-        {"median nanmedian kthvalue", reduce<reducers::order_statistic>, "DKD", kAny},
-        {"quantile nanquantile", quantile, "DKD"},
-        {"_unique2 histc", census, "D"},
-        {"mode hash_tensor", reduce<reducers::loop>, "DLD"},
-    });
+    "Reductions", {
+                      {"sum", reduce<reducers::sum>, "DKD", kAny},
+                      {"nansum", reduce<reducers::nansum>, "DKD", kAny},
+                      {"prod", reduce<reducers::prod>, "DKD", kAny},
+                      {"mean", reduce<reducers::mean>, "DKD", kAny},
+                      {"nanmean", reduce<reducers::nanmean>, "DKD", kAny},
+                      {"amax amin", reduce<reducers::extreme>, "DKD", kAny},
+                      {"aminmax", reduce<reducers::aminmax>, "DKD", kAny},
+                      {"argmax argmin", reduce<reducers::arg_extreme>, "DKD", kAny},
+                      {"max min", reduce<reducers::extreme_with_index>, "DKD", kAny},
+                      {"any all _is_any_true _is_all_true", reduce<reducers::truth>, "DKD", kAny},
+                      {"count_nonzero", reduce<reducers::count_nonzero>, "DKD", kAny},
+                      {"var std var_mean std_mean", reduce<reducers::moments>, "DKD", kAny},
+                      {"norm linalg_vector_norm", reduce<reducers::norm>, "DKD", kAny},
+                      {"frobenius_norm", frobenius_norm, "DKD", kAny},
+                      {"linalg_norm linalg_matrix_norm.str_ord", linalg_norm, "DKD", kAny},
+                      {"logsumexp special_logsumexp", reduce<reducers::logsumexp>, "DKD", kAny},
+                      {"median nanmedian kthvalue", reduce<reducers::order_statistic>, "DKD", kAny},
+                      {"quantile nanquantile", quantile, "DKD"},
+                      {"_unique2 histc", census, "D"},
+                      {"mode hash_tensor", reduce<reducers::loop>, "DLD"},
+                  });
 
 } // namespace
 } // namespace jagged

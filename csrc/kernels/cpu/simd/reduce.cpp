@@ -8,7 +8,7 @@ namespace {
 template <class T, template <class> class Op>
 void reduce_with(const Rows& rows, bool mean, const T* x, T* out) {
   for_each_strip<T, 8>(rows, [=](const auto& strip) C10_ALWAYS_INLINE_ATTRIBUTE {
-    auto total = strip.template reduce<Op>([=](auto at) { return at.read(x); });
+    auto total = strip.template reduce_data<Op>(x);
     if constexpr (!std::is_integral_v<T>) {
       const Vec<T> size(static_cast<Acc<T>>(strip.size()));
       if (mean) {

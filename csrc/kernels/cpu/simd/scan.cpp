@@ -20,7 +20,7 @@ using Carry = std::conditional_t<std::is_integral_v<T>, uint64_t, double>;
 template <class State, class Step>
 void walk(const Rows& rows, bool backwards, State initial, const Step& step) {
   const int64_t width = rows.width;
-  parallel_columns(rows, 16, kGrain, [&](int64_t i, int64_t first, int64_t last) {
+  const auto walk_one = [&](int64_t i, int64_t first, int64_t last) {
     const int64_t length = rows.length(i);
     const int64_t top = (backwards ? rows.offsets[i + 1] - 1 : rows.offsets[i]) * width;
     const int64_t stride = backwards ? -width : width;
@@ -40,6 +40,11 @@ void walk(const Rows& rows, bool backwards, State initial, const Step& step) {
           step(states[k], top + row * stride + column + k, row);
         }
       }
+    }
+  };
+  parallel_columns(rows, 16, kGrain, [&](Range sequences, Range columns) {
+    for (int64_t i = sequences.begin; i < sequences.end; ++i) {
+      walk_one(i, columns.begin, columns.end);
     }
   });
 }

@@ -198,6 +198,28 @@ struct Columns {
     return rows <= kGroupSteps ? group(0, rows) : reduce_groups<Op<T>, State>(rows, group);
   }
 
+  // The same for the data themselves. Reading the last of a few narrow rows again costs less than
+  // mispredicting the end of a loop over them.
+  template <template <class> class Op>
+  C10_ALWAYS_INLINE PerColumn reduce_data(const T* data) const {
+    constexpr int kFew = 4;
+    if (N > 2 || rows < 1 || rows > kFew) {
+      return reduce<Op>([data](auto at) { return at.read(data); });
+    }
+    const Vec<T> identity(Op<T>::kIdentity);
+    PerColumn total = PerColumn::filled(Op<T>::kIdentity);
+    unroll<kFew>([&](auto row) C10_ALWAYS_INLINE_ATTRIBUTE {
+      const Vec<T> real = Vec<T>(row()) < Vec<T>(static_cast<Acc<T>>(rows));
+      const int64_t start = first + std::min<int64_t>(row, rows - 1) * stride;
+      unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+        at(i, start).prefetch(data, 4096 / sizeof(T)); // such steps have no stride to follow
+        total.vectors[i] =
+            Op<T>::apply(total.vectors[i], Vec<T>::blendv(identity, at(i, start).read(data), real));
+      });
+    });
+    return total;
+  }
+
   void write_slot(T* data, const PerColumn& values) const {
     unroll<N>([&](auto i) { at(i, slot).write(data, values.vectors[i]); });
   }
@@ -252,6 +274,11 @@ struct Run {
     });
   }
 
+  template <template <class> class Op>
+  C10_ALWAYS_INLINE auto reduce_data(const T* data) const {
+    return reduce<Op>([data](auto at) { return at.read(data); });
+  }
+
   void write_slot(T* data, const Vectors<Vec<T>, 1>& value) const {
     data[slot] = first_lane(value.vectors[0]);
   }
@@ -267,7 +294,7 @@ struct Run {
   }
 };
 
-// Calls visit(sequence, first column, end column) to cover all of `rows`. A sequence that is too
+// Calls visit(sequence, its rows, columns) to cover all of `rows`. A sequence that is too
 // much for one thread is visited last and alone, where its strips are free to start threads.
 template <class Visit>
 void share_sequences(const Rows& rows, int64_t column_step, int64_t long_length,
@@ -278,16 +305,24 @@ void share_sequences(const Rows& rows, int64_t column_step, int64_t long_length,
                             ? std::numeric_limits<int64_t>::max()
                             : std::max(long_length, rows.offsets[rows.batch] / (4 * threads));
   std::atomic<bool> any_long = false;
-  parallel_columns(rows, column_step, kGrain, [&](int64_t i, int64_t first, int64_t last) {
-    if (rows.length(i) <= limit) {
-      visit(i, first, last);
-    } else {
-      any_long = true;
+  // Sequences can be so short that a call for each would cost more than its work.
+  const auto visit_up_to = [&](int64_t longest, Range sequences,
+                               Range columns) __attribute__((noinline)) {
+    const Visit own = visit;
+    const int64_t* const offsets = rows.offsets;
+    for (int64_t i = sequences.begin; i < sequences.end; ++i) {
+      if (const Range part{offsets[i], offsets[i + 1]}; part.size() <= longest) {
+        own(i, part, columns);
+      } else {
+        any_long = true;
+      }
     }
-  });
+  };
+  parallel_columns(rows, column_step, kGrain,
+                   [&](Range sequences, Range columns) { visit_up_to(limit, sequences, columns); });
   for (int64_t i = 0; any_long && i < rows.batch; ++i) {
     if (rows.length(i) > limit) {
-      visit(i, 0, rows.width);
+      visit_up_to(rows.length(i), {i, i + 1}, {0, rows.width});
     }
   }
 }
@@ -297,8 +332,8 @@ template <class T, class Body>
 void for_each_run(const Rows& rows, const Body& body) {
   const int64_t width = rows.width;
   share_sequences(rows, width, kGroupSteps * Run<T>::kStep / width,
-                  [&](int64_t i, int64_t, int64_t) {
-                    body(Run<T>{rows.offsets[i] * width, rows.length(i) * width, i});
+                  [=](int64_t i, Range part, Range) C10_ALWAYS_INLINE_ATTRIBUTE {
+                    body(Run<T>{part.begin * width, part.size() * width, i});
                   });
 }
 
@@ -311,9 +346,11 @@ void for_each_strip(const Rows& rows, const Body& body) {
   const int64_t width = rows.width;
   share_sequences(
       rows, kWidest * kLanes<T>, kGroupSteps,
-      [=](int64_t i, int64_t column, int64_t last) C10_ALWAYS_INLINE_ATTRIBUTE {
-        const int64_t first = rows.offsets[i] * width;
-        const int64_t length = rows.length(i);
+      [=](int64_t i, Range part, Range columns) C10_ALWAYS_INLINE_ATTRIBUTE {
+        const int64_t first = part.begin * width;
+        const int64_t length = part.size();
+        const int64_t last = columns.end;
+        int64_t column = columns.begin;
         const auto visit = [&]<int N, bool kPartial>() C10_ALWAYS_INLINE_ATTRIBUTE {
           for (; last - column >= (kPartial ? 1 : N * kLanes<T>); column += N * kLanes<T>) {
             const int64_t next =
