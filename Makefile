@@ -10,6 +10,7 @@ CPP_FILES = $(shell find csrc examples include test -regex '.*\.\(cpp\|h\|cu\|cu
 # torch takes the widest of these that the CPU has, up to the one named.
 CAPABILITIES := default avx2 $(if $(shell grep -sm1 avx512vl /proc/cpuinfo),avx512)
 ON_EACH_ISA = for isa in $(CAPABILITIES); do ATEN_CPU_CAPABILITY=$$isa $(1) --gtest_brief=1 || exit; done
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(MAX_JOBS) --maxprocesses 4 --dist worksteal
 BUILD_TESTS = $(BIN)/cmake -S . -B $(BUILD) -DJAGGED_TESTS=ON && $(BIN)/cmake --build $(BUILD) -j $(MAX_JOBS) --target
 
 # The tests cover the CUDA build wherever there is an nvcc of torch's CUDA version, with or without a GPU.
@@ -31,17 +32,19 @@ test: build
 	$(BUILD_TESTS) kernel_tests tensor_tests $(if $(EMULATED),emulated_device)
 	$(call ON_EACH_ISA,$(BUILD)/test/cpp/kernel_tests)
 	$(BUILD)/test/cpp/tensor_tests --gtest_brief=1
-	$(BIN)/pytest -q -m "not large"
-	$(if $(EMULATED),$(BIN)/pytest -q --device=emulated)
+	$(PYTEST) -m "not large"
+	$(if $(EMULATED),$(PYTEST) --device=emulated)
 
 test-large: build
 	$(BIN)/pytest -q -m large
 
-# libgomp and torch keep memory until exit, which is no leak of ours.
+# libgomp and torch keep memory until exit, which is no leak of ours. The last two programs each
+# have a fault put in, which must be found.
 sanitize: build
 	$(BUILD_TESTS) sanitized_kernel_tests emulated_tests missing_barrier off_by_one
 	$(call ON_EACH_ISA,ASAN_OPTIONS=detect_leaks=0 $(BUILD)/test/cpp/sanitized_kernel_tests)
-	$(EMULATOR)/emulated_tests --gtest_brief=1
+	seq 0 $$(($(MAX_JOBS) - 1)) | xargs -P 0 -I {} env GTEST_TOTAL_SHARDS=$(MAX_JOBS) GTEST_SHARD_INDEX={} \
+	  $(EMULATOR)/emulated_tests --gtest_brief=1
 	$(EMULATOR)/missing_barrier --gtest_filter='*RaggedRows/0' 2>&1 | grep -m1 'depends on the'
 	$(EMULATOR)/off_by_one --gtest_filter='*RaggedRows/0' 2>&1 | grep -m1 heap-buffer-overflow
 
@@ -58,7 +61,7 @@ lint: .venv/.requirements .venv/.requirements-bench .venv/.requirements-lint
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/cmake -S . -B build/lint -G Ninja -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
 	  -DJAGGED_TESTS=ON -DJAGGED_LINT=ON -DJAGGED_CUDA=$(CUDA)
-	echo $(filter %.cpp,$(CPP_FILES)) | xargs -n 1 -P $(MAX_JOBS) $(BIN)/clang-tidy -p build/lint --quiet
+	echo $(filter-out $(if $(CUDA),,csrc/ops/cuda/%),$(filter %.cpp %.cu,$(CPP_FILES))) | xargs -n 1 -P $(MAX_JOBS) $(BIN)/clang-tidy -p build/lint --quiet
 
 format: .venv/.requirements-lint
 	$(BIN)/ruff check --fix-only .

@@ -1,4 +1,4 @@
-"""How near the machine's limits ops run: copy bandwidth, threads, and an encoder step's overhead."""
+"""Ops against the machine's limits: copy bandwidth, threads, and an encoder step's overhead."""
 
 import argparse
 import itertools

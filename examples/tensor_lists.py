@@ -1,4 +1,4 @@
-"""An optimiser written on whole lists of tensors: clipping, grafted Adam steps, a moving average."""
+"""An optimiser on whole lists of tensors: clipping, grafted Adam steps, a moving average."""
 
 import torch
 import torch.nn.functional as F

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def as_tensor(array: "NDArray[Any]", writable: bool = False) -> Tensor:
-    """A tensor is always open to writes, so memory that is not, such as a mapped file's, is copied."""
+    """A tensor is always open to writes, so read-only memory is copied."""
     addressable = array.flags.aligned and all(
         stride >= 0 and stride % array.itemsize == 0 for stride in array.strides
     )

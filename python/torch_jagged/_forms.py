@@ -116,7 +116,8 @@ def from_batch_index(values: Tensor, index: Tensor, batch_size: int | None = Non
     owners = integers(op, "index", index).cpu()
     if values.shape[:1] != owners.shape:
         raise ValueError(
-            f"{op}: expected an index for each row of shape {tuple(values.shape)}, got {len(owners)}"
+            f"{op}: expected an index for each row of shape {tuple(values.shape)}, "
+            f"got {len(owners)}"
         )
     before = torch.cat([owners.new_zeros(1), owners])[:-1]
     message = "index must ascend from 0 or more, but index[{}] = {0} follows {1}"

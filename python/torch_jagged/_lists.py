@@ -58,6 +58,7 @@ def unpack(x: Tensor, like: Iterable[Tensor | Sequence[int]]) -> list[Tensor]:
     for i, (shape, length) in enumerate(zip(shapes, host_lengths(x).tolist(), strict=True)):
         if math.prod(shape) != length:
             raise ValueError(
-                f"unpack: sequence {i} has {length} elements, which do not make shape {tuple(shape)}"
+                f"unpack: sequence {i} has {length} elements, "
+                f"which do not make shape {tuple(shape)}"
             )
     return [sequence.view(shape) for sequence, shape in zip(x.unbind(), shapes, strict=True)]

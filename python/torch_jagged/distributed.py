@@ -47,9 +47,9 @@ class _SendRows(torch.autograd.Function):
         source = rows.resolve_conj().resolve_neg()
         if source.numel() <= 1 or not source.is_contiguous():  # one element may have any stride
             source = source.new_empty(rows.shape).copy_(source)
-        buffers = (tensor.view(-1).view(torch.uint8) for tensor in (result, source))
-        splits = ([count * size for count in counts] for counts in (received, sent))
-        dist.all_to_all_single(*buffers, *splits, group=group)
+        target, origin = (tensor.view(-1).view(torch.uint8) for tensor in (result, source))
+        sizes_in, sizes_out = ([count * size for count in counts] for counts in (received, sent))
+        dist.all_to_all_single(target, origin, sizes_in, sizes_out, group)
         return result
 
     @staticmethod

@@ -108,6 +108,7 @@ TEST_P(Streaming, Softmax) {
 
 TEST_P(Streaming, Norm) {
   constexpr double kEps = 1e-3;
+  x.slice(0, batch.offsets()[batch.size() / 2]) += 30; // a mean that would cancel the variance
   for (const bool centred : {false, true}) {
     const Tensor leaf = x.to(at::kDouble).clone().requires_grad_();
     const Tensor want = batch.each([&](int64_t i) {

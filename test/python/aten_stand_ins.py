@@ -1,4 +1,4 @@
-"""ATen's CUDA kernels for the emulated device: slow, but with their conventions and their limits."""
+"""ATen's CUDA kernels for the emulated device: slow, but with their conventions and limits."""
 
 import contextlib
 import itertools
@@ -85,6 +85,15 @@ STAND_INS = {
 
 
 @contextlib.contextmanager
+def as_an_h100(device):
+    with contextlib.ExitStack() as stack:
+        if device.type == "emulated":
+            torch.ops.emulator.set_capability(90)
+            stack.callback(torch.ops.emulator.set_capability, 0)
+        yield
+
+
+@contextlib.contextmanager
 def noting_calls(device):
     """Yields a list that gains the name of each of these ops that runs, as on an H100."""
     names = []
@@ -101,11 +110,7 @@ def noting_calls(device):
         with Noting():
             yield names
         return
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    with as_an_h100(device), torch.library._scoped_library("aten", "IMPL") as library:
         for name, (function, key) in STAND_INS.items():
             library.impl(name, noted(name, function), key)
-        torch.ops.emulator.set_capability(90)
-        try:
-            yield names
-        finally:
-            torch.ops.emulator.set_capability(0)
+        yield names

@@ -23,6 +23,7 @@ from oracle import (
 from test_edges import OPS
 from test_operators import EVERY, program_of
 from test_primitives import ARGUMENTS
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nested import narrow, nested_tensor, nested_tensor_from_jagged
 
 import torch_jagged
@@ -116,6 +117,8 @@ def test_constructors_raise_on_the_host():
         nested_tensor_from_jagged(torch.ones(9), torch.tensor([0, 6, 3, 9]))
     with pytest.raises(RuntimeError, match="sequence 0 has 3 rows in one and 4 in the other"):
         jagged(sequences(2)) + jagged(sequences(2, lengths=OTHER_LENGTHS))
+    with pytest.raises(RuntimeError, match="jagged::sum: offsets must end at the 9 rows"):
+        ops.sum(torch.ones(9), torch.tensor([0]))
     with pytest.raises(IndexError, match="sequence 1 has length 0"):
         jagged(sequences(2, lengths=(2, 0))).amax(1)
 
@@ -206,6 +209,28 @@ def test_flash_attention_gets_the_windows(left, right, aten_calls):
     assert aten_calls == ["_flash_attention_forward"]
     want = ops.attention(*(a.cpu() for a in arguments), **options)
     torch.testing.assert_close(got.cpu(), want, atol=5e-3, rtol=5e-3)
+
+
+def test_flash_attention_is_traced_with_its_derivative(device):
+    """On ATen's own schemas and shape rules."""
+
+    def gradient(rows, offsets):
+        output = ops.attention(*[rows.requires_grad_()] * 3, offsets, offsets, dropout_p=0.1)
+        return torch.autograd.grad(output.sum(), rows)
+
+    with aten_stand_ins.as_an_h100(device):
+        graph = make_fx(gradient, tracing_mode="symbolic")(
+            torch.randn(17, 2, 8).half(), offsets_of(LENGTHS)
+        )
+    assert "_flash_attention_backward" in graph.code
+
+
+def test_compiled_code():
+    def block(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)[:, 1:].softmax(1)
+
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
+    check(lambda x: compiled(x * 1) if x.is_nested else block(x), sequences(4))
 
 
 @pytest.mark.parametrize("width", [8, 12])

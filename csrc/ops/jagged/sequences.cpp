@@ -38,7 +38,9 @@ Sequences::Sequences(std::string_view op, const Tensor& offsets, const SymInt& r
            rows.expect_int(),
            rows.expect_int()};
   const kernels::DeviceKernels* device = device_kernels(offsets.device());
-  if (device != nullptr && !known_on_host(offsets_).defined()) {
+  // Rows with no sequence to hold them are an error that kernels cannot stay within.
+  const bool possible = total() == 0 || (total() > 0 && count() > 0);
+  if (device != nullptr && possible && !known_on_host(offsets_).defined()) {
     device->check_offsets(op, rows_, 0);
     return;
   }
