@@ -158,6 +158,7 @@ class JaggedTensor(NestedTensor):
     __tensor_unflatten__ = staticmethod(_tracing.unflatten)  # type: ignore[assignment]
     __coerce_tangent_metadata__ = _tracing.as_tangent
     __coerce_same_metadata_as_tangent__ = _tracing.as_expected_tangent
+    set_ = _tracing.set_storage
     _stable_hash_for_caching = _tracing.stable_hash
 
 

@@ -73,6 +73,14 @@ def as_expected_tangent(x: Tensor, layout: Layout, expected_type: type | None = 
     return x if flatten(x)[1] == layout else None
 
 
+def set_storage(x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Older tracers give a fake tensor the storage of its values, which it has already."""
+    is_storage = len(args) == 4 and isinstance(args[0], torch.UntypedStorage)
+    if is_storage and isinstance(x._values, FakeTensor):
+        return x
+    return Tensor.set_(x, *args, **kwargs)
+
+
 def stable_hash(x: Any) -> str:
     from torch._inductor.codecache import extract_tensor_metadata_for_cache_key
 

@@ -40,7 +40,12 @@ def test_every_pointwise_op_has_a_rule():
 def test_the_operators_page_is_current():
     script = [sys.executable, ROOT / "tools" / "operators_page.py"]
     page = subprocess.run(script, capture_output=True, text=True, check=True).stdout
-    assert page == (ROOT / "docs" / "operators.md").read_text(), "run `make docs`"
+    written = (ROOT / "docs" / "operators.md").read_text()
+    if f"torch=={torch.__version__.partition('+')[0]}\n" in (ROOT / "requirements.txt").read_text():
+        assert page == written, "run `make docs`"
+    # Other versions of torch have other ops, and other tags on them.
+    known = {name[6:].partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    assert {name for name in known if f"`{name}`" in written and f"`{name}`" not in page} == set()
 
 
 def test_gradient_ops_match_autograd():

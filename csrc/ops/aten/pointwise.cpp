@@ -146,6 +146,7 @@ const RuleTable kRules(
          "alpha_dropout alpha_dropout_ eq_ exponential_ fill fill_ fix "
          "floor_divide floor_divide_ gcd_ ge_ gelu_ geometric_ greater greater_equal gt_ hardswish "
          "hardswish_ isclose isreal lcm_ le_ less less_equal "
+         "_conj_physical leaky_relu "
          "log_normal_ log_sigmoid lt_ masked_fill masked_fill_ max.other min.other mish_ multiply "
          "native_dropout ne_ negative normal normal_ "
          "not_equal poisson polar _prelu_kernel random_ relu6_ rrelu_ rsub subtract threshold_ "
