@@ -74,6 +74,8 @@ def assert_same(function, compiled, inputs, leaves):
 
 @pytest.mark.parametrize("name", ["encoder", "decoder", "recommender"])
 def test_models_need_few_graphs(name):
+    if name == "decoder" and torch.__version__ < "2.12":
+        pytest.skip("this torch's cross_entropy cannot trace sizes that depend on data")
     model, counter = Model(), CompileCounterWithBackend("inductor")
     compiled = torch.compile(getattr(model, name), backend=counter, fullgraph=True)
     for _ in range(20):

@@ -76,6 +76,10 @@ def test_files_of_torch_nested_load_as_native(layout):
     parts = sequences(2)
     torch_jagged.disable()
     stock = jagged(parts, layout)
+    # Newer versions of torch no longer allow these by themselves.
+    torch.serialization.add_safe_globals(
+        [type(stock), torch.nested._internal.nested_tensor._rebuild_njt]
+    )
     torch_jagged.enable()
     for loaded in (save_and_load(stock), pickle.loads(pickle.dumps(stock))):
         assert_same({"x": loaded}, {"x": jagged(parts)})

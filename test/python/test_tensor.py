@@ -144,6 +144,7 @@ def test_stock_and_native_tensors_meet():
     torch.testing.assert_close(stock.grad.values(), native.values() + 1)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_dense_code_still_scripts():
     layers = torch.nn.MultiheadAttention(4, 2), torch.nn.EmbeddingBag(5, 3)
     x = torch.randn(3, 2, 4)

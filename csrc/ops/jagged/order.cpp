@@ -13,8 +13,9 @@ Sequences ordered(const char* op, const Tensor& values, const Tensor& offsets) {
 }
 
 bool has_sort_kernel(const Sequences& sequences, const Tensor& values) {
-  return has_kernel(values) && (values.is_cpu() || sort_fits(values.size(0), sequences.count(),
-                                                             c10::multiply_integers(values.sizes().slice(1))));
+  return has_kernel(values) &&
+         (values.is_cpu() || sort_fits(values.size(0), sequences.count(),
+                                       c10::multiply_integers(values.sizes().slice(1))));
 }
 
 Tensor argsort(const Tensor& values, const Tensor& offsets, bool descending) {
