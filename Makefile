@@ -10,7 +10,9 @@ CPP_FILES = $(shell find csrc examples include test -regex '.*\.\(cpp\|h\|cu\|cu
 # torch takes the widest of these that the CPU has, up to the one named.
 CAPABILITIES := default avx2 $(if $(shell grep -sm1 avx512vl /proc/cpuinfo),avx512)
 ON_EACH_ISA = for isa in $(CAPABILITIES); do ATEN_CPU_CAPABILITY=$$isa $(1) --gtest_brief=1 || exit; done
-PYTEST = OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(MAX_JOBS) --maxprocesses 4 --dist worksteal
+# The workers share the cores, so none should spin on them or start a pool of its own.
+PYTEST = OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1 \
+  $(BIN)/pytest -q -n $(MAX_JOBS) --maxprocesses 4 --dist worksteal
 BUILD_TESTS = $(BIN)/cmake -S . -B $(BUILD) -DJAGGED_TESTS=ON && $(BIN)/cmake --build $(BUILD) -j $(MAX_JOBS) --target
 
 # The tests cover the CUDA build wherever there is an nvcc of torch's CUDA version, with or without a GPU.
