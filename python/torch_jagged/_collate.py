@@ -19,7 +19,8 @@ Names = str | int | Collection[str | int]
 
 
 def _is_array(value: object) -> bool:
-    return isinstance(value, Tensor) or hasattr(value, "__array_interface__")
+    kind = getattr(getattr(value, "dtype", None), "kind", None)  # NumPy's, without importing it
+    return isinstance(value, Tensor) or kind in ("b", "i", "u", "f", "c")
 
 
 def _depth(value: object) -> int | None:

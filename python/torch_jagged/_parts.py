@@ -28,7 +28,7 @@ def native(op: str, x: object) -> Any:
 
 def parts_of(op: str, given: Tensor) -> Parts:
     x = native(op, given)
-    if not torch.compiler.is_compiling() and _C.structure_dims(x) != (1, 0, 0):
+    if not x._has_rows_first:
         raise ValueError(f"{op}: expected shape (batch, j, ...), got {tuple(x.shape)}")
     packed = x if x._lengths is None else x.contiguous()
     return Parts(packed.values(), packed.offsets())

@@ -118,6 +118,11 @@ class JaggedTensor(NestedTensor):
         body = "".join("\n  " + row.replace("\n", "\n  ") + "," for row in rows)
         return f"JaggedTensor([{body}\n], {', '.join(facts)})"
 
+    @property
+    def _has_rows_first(self) -> bool:
+        """Whether it is (batch, j, ...). Unlike a call into C++, a property can be traced."""
+        return _C.structure_dims(self) == (1, 0, 0)
+
     # What torch expects of its own jagged class.
 
     @property

@@ -96,6 +96,8 @@ def test_compiled_code_can_build_and_take_apart():
     arguments = torch.randn(17, 2), torch.tensor(LENGTHS)
     compiled = torch.compile(pool, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(compiled(*arguments), pool(*arguments))
+    with pytest.raises(ValueError, match=r"expected shape \(batch, j, ...\)"):
+        torch.compile(lambda x: tj.to_lengths(x.mT), backend="eager")(jagged(sequences(2)))
 
 
 ROWS = torch.ones(5, 2)

@@ -32,7 +32,7 @@ def sample(n):
         "image": torch.full((2, 2), n),
         "session": Session(np.ones((n, 3)), [torch.arange(n), 0.5]),
         "pair": Pair([[0.5, 1]] * n, np.int64(n)),
-        "name": "x" * n,
+        "name": np.str_("x" * n),
         "words": ["w"] * n,
         "nothing": None,
     }
