@@ -24,7 +24,7 @@ from test_edges import OPS
 from test_operators import EVERY, program_of
 from test_primitives import ARGUMENTS
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nested import narrow, nested_tensor, nested_tensor_from_jagged
+from torch.nested import nested_tensor, nested_tensor_from_jagged
 
 import torch_jagged
 
@@ -40,9 +40,9 @@ def test_a_raggedness_waits_once_at_most(device):
     makers = [
         (1, lambda: nested_tensor_from_jagged(values, offsets)),
         (1, lambda: nested_tensor_from_jagged(values, offsets, lengths, max_seqlen=7)),
-        (1, lambda: narrow(padded, 1, 0, lengths, layout=torch.jagged)),
+        (1, lambda: torch.nested.narrow(padded, 1, 0, lengths, layout=torch.jagged)),
         (1, lambda: torch_jagged.from_lengths(values, lengths)),
-        (0, lambda: narrow(padded, 1, 0, host_lengths, layout=torch.jagged)),
+        (0, lambda: torch.nested.narrow(padded, 1, 0, host_lengths, layout=torch.jagged)),
         (0, lambda: torch_jagged.from_lengths(values, LENGTHS)),
         (0, lambda: nested_tensor(list(values.split(LENGTHS)), layout=torch.jagged)),
         (0, lambda: pinned.to(device, non_blocking=True)),
