@@ -9,7 +9,10 @@ BUILD := build/cmake
 CPP_FILES = $(shell find csrc examples include test -regex '.*\.\(cpp\|h\|cu\|cuh\|inc\)')
 # torch takes the widest of these that the CPU has, up to the one named.
 CAPABILITIES := default avx2 $(if $(shell grep -sm1 avx512vl /proc/cpuinfo),avx512)
-ON_EACH_ISA = for isa in $(CAPABILITIES); do ATEN_CPU_CAPABILITY=$$isa $(1) --gtest_brief=1 || exit; done
+# Runs a GoogleTest program, with a part of its tests on each core.
+SHARDED = seq 0 $$(($(MAX_JOBS) - 1)) | xargs -P 0 -I {} \
+  env OMP_WAIT_POLICY=passive GTEST_TOTAL_SHARDS=$(MAX_JOBS) GTEST_SHARD_INDEX={} $(1) --gtest_brief=1
+ON_EACH_ISA = for isa in $(CAPABILITIES); do $(call SHARDED,ATEN_CPU_CAPABILITY=$$isa $(1)) || exit; done
 # The workers share the cores, so none should spin on them or start a pool of its own.
 PYTEST = OMP_WAIT_POLICY=passive TORCHINDUCTOR_COMPILE_THREADS=1 \
   $(BIN)/pytest -q -n $(MAX_JOBS) --maxprocesses 4 --dist worksteal
@@ -45,8 +48,7 @@ test-large: build
 sanitize: build
 	$(BUILD_TESTS) sanitized_kernel_tests emulated_tests missing_barrier off_by_one
 	$(call ON_EACH_ISA,ASAN_OPTIONS=detect_leaks=0 $(BUILD)/test/cpp/sanitized_kernel_tests)
-	seq 0 $$(($(MAX_JOBS) - 1)) | xargs -P 0 -I {} env GTEST_TOTAL_SHARDS=$(MAX_JOBS) GTEST_SHARD_INDEX={} \
-	  $(EMULATOR)/emulated_tests --gtest_brief=1
+	$(call SHARDED,$(EMULATOR)/emulated_tests)
 	$(EMULATOR)/missing_barrier --gtest_filter='*RaggedRows/0' 2>&1 | grep -m1 'depends on the'
 	$(EMULATOR)/off_by_one --gtest_filter='*RaggedRows/0' 2>&1 | grep -m1 heap-buffer-overflow
 
