@@ -105,7 +105,7 @@ void run_block(unsigned count) {
     // Six registers, then where to return to, placed as if that function had been called.
     const auto frame = std::span(thread.stack).last(8);
     frame[6] = reinterpret_cast<void*>(run_thread);
-    thread.top = frame.data();
+    thread.top = static_cast<void*>(frame.data());
   }
   for (unsigned ended = 0; ended == 0;) {
     for (const unsigned warp : shuffled(count / kWarp)) {

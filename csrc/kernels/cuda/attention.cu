@@ -13,7 +13,7 @@ namespace {
 
 // Wider heads take several sweeps.
 constexpr int kEach = 4;
-constexpr int64_t kSweep = kEach * kWarp;
+constexpr int64_t kSweep = int64_t{kEach} * kWarp;
 
 template <class T>
 __device__ const T* row_of(const Heads& all, int64_t row, int64_t head) {
@@ -41,7 +41,7 @@ struct Sums {
   __device__ __forceinline__ void each(const Body& body) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      if (const int64_t feature = features.begin + i * kWarp + lane(); feature < features.end) {
+      if (const int64_t feature = features.begin + (i * kWarp + lane()); feature < features.end) {
         body(values[i], feature);
       }
     }

@@ -15,7 +15,7 @@ struct Place {
 
 // `rows` rows of `columns` cells, among which `batch` > 0 sequences start.
 struct Cells {
-  static constexpr int64_t kRun = 16 * kWarp;
+  static constexpr int64_t kRun = int64_t{16} * kWarp;
 
   const int64_t* starts;
   int64_t batch, rows, columns;

@@ -8,12 +8,19 @@ namespace {
 template <class Body>
 void with_unit(const Rows& rows, std::initializer_list<const void*> pointers, const Body& body) {
   const int bytes = alignment(rows.width, pointers);
-  const auto visit = bytes == 16  ? &Body::template operator()<uint4>
-                     : bytes == 8 ? &Body::template operator()<uint64_t>
-                     : bytes == 4 ? &Body::template operator()<uint32_t>
-                     : bytes == 2 ? &Body::template operator()<uint16_t>
-                                  : &Body::template operator()<uint8_t>;
-  (body.*visit)(rows.width / bytes);
+  const int64_t columns = rows.width / bytes;
+  switch (bytes) {
+    case 16:
+      return body.template operator()<uint4>(columns);
+    case 8:
+      return body.template operator()<uint64_t>(columns);
+    case 4:
+      return body.template operator()<uint32_t>(columns);
+    case 2:
+      return body.template operator()<uint16_t>(columns);
+    default:
+      return body.template operator()<uint8_t>(columns);
+  }
 }
 
 // Between the cells of sequences that lie end to end, and the same cells in `ranges`.

@@ -126,8 +126,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
       }
 #pragma unroll
       for (int e = 0; e < kEach * kEach; ++e) {
-        const int64_t row = top + y + e / kEach * kTeam;
-        const int64_t column = first + x + e % kEach * kTeam;
+        const int64_t row = top + (y + e / kEach * kTeam);
+        const int64_t column = first + (x + e % kEach * kTeam);
         if (row >= m || column >= n) {
           continue;
         }

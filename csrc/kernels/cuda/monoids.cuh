@@ -19,6 +19,15 @@ constexpr A lowest() {
   return std::is_integral_v<A> ? std::numeric_limits<A>::lowest() : -highest<A>();
 }
 
+template <class A>
+__device__ bool is_nan(A value) {
+  if constexpr (std::is_integral_v<A>) {
+    return false;
+  } else {
+    return std::isnan(value);
+  }
+}
+
 // Integers are unsigned here, so that overflow wraps.
 template <class A>
 using Wrapping = std::conditional_t<std::is_integral_v<A>, uint64_t, A>;
@@ -43,9 +52,9 @@ struct LogSumExp {
   __device__ A identity() const { return lowest<A>(); }
   __device__ A merge(A a, A b) const {
     const A high = std::max(a, b);
-    return a != a || b != b   ? a + b
-           : std::isinf(high) ? high
-                              : high + std::log1p(std::exp(std::min(a, b) - high));
+    return is_nan(a) || is_nan(b) ? a + b
+           : std::isinf(high)     ? high
+                                  : high + std::log1p(std::exp(std::min(a, b) - high));
   }
 };
 
@@ -55,7 +64,7 @@ struct Extreme {
   using State = A;
   bool largest;
 
-  __device__ bool beats(A a, A b) const { return b == b && !(largest ? a <= b : a >= b); }
+  __device__ bool beats(A a, A b) const { return !is_nan(b) && !(largest ? a <= b : a >= b); }
   __device__ A identity() const { return largest ? lowest<A>() : highest<A>(); }
   __device__ A merge(A a, A b) const { return beats(b, a) ? b : a; }
 };

@@ -12,9 +12,7 @@ struct Weights {
   };
 
   // As in the dense op, infinity and NaN spoil the whole column, and minus infinity weighs nothing.
-  __device__ static State of(A value) {
-    return {value, value == lowest<A>() ? 0 : 1 + (value - value)};
-  }
+  __device__ static State of(A value) { return {value, value == lowest<A>() ? 0 : 1 + 0 * value}; }
   __device__ State identity() const { return {lowest<A>(), 0}; }
   __device__ State merge(const State& a, const State& b) const {
     const State high = b.peak > a.peak ? b : a;

@@ -1,0 +1,10 @@
+// Goes ahead of the sanitized kernels. With inlining forced, they take several times as long to
+// compile.
+#pragma once
+
+#include <c10/macros/Macros.h>
+
+#undef C10_ALWAYS_INLINE
+#undef C10_ALWAYS_INLINE_ATTRIBUTE
+#define C10_ALWAYS_INLINE inline
+#define C10_ALWAYS_INLINE_ATTRIBUTE
