@@ -26,7 +26,8 @@ test sanitize: export JAGGED_NO_SPILLS = 1
 CUDA := ON
 endif
 EMULATED := $(filter x86_64,$(shell uname -m))
-EMULATOR := ASAN_OPTIONS=detect_leaks=0 $(BUILD)/test/emulator
+# The emulator switches stacks behind the back of ASan, which must then keep none of its own.
+EMULATOR := ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 $(BUILD)/test/emulator
 
 .PHONY: demo test test-large sanitize bench bench-limits lint format docs build
 
