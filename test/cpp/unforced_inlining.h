@@ -1,5 +1,4 @@
-// Goes ahead of the sanitized kernels. With inlining forced, they take several times as long to
-// compile.
+// Goes ahead of the sanitized kernels, which compile slowly with inlining forced.
 #pragma once
 
 #include <c10/macros/Macros.h>
