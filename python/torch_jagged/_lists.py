@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ._parts import assemble, host_lengths, parts_of
+from ._parts import assemble, host_lengths, rows_first
 
 
 def _check_alike(op: str, tensors: Sequence[Tensor]) -> None:
@@ -51,7 +51,7 @@ def pack(tensors: Iterable[Tensor]) -> Tensor:
 
 def unpack(x: Tensor, like: Iterable[Tensor | Sequence[int]]) -> list[Tensor]:
     """Views of the sequences of a (batch, j) tensor, in the shapes of these tensors or sizes."""
-    parts_of("unpack", x)
+    rows_first("unpack", x)
     shapes = [item.shape if isinstance(item, Tensor) else item for item in like]
     if x.dim() != 2 or x.shape[0] != len(shapes):
         raise ValueError(f"unpack: expected shape ({len(shapes)}, j), got {tuple(x.shape)}")

@@ -26,10 +26,15 @@ def native(op: str, x: object) -> Any:
     return as_native(x)
 
 
-def parts_of(op: str, given: Tensor) -> Parts:
+def rows_first(op: str, given: Tensor) -> Any:
     x = native(op, given)
     if not x._has_rows_first:
         raise ValueError(f"{op}: expected shape (batch, j, ...), got {tuple(x.shape)}")
+    return x
+
+
+def parts_of(op: str, given: Tensor) -> Parts:
+    x = rows_first(op, given)
     packed = x if x._lengths is None else x.contiguous()
     return Parts(packed.values(), packed.offsets())
 
