@@ -15,7 +15,7 @@
 #ifdef __CUDACC__
 #define JAGGED_ANY_DEVICE __device__ __forceinline__
 #else
-#define JAGGED_ANY_DEVICE inline
+#define JAGGED_ANY_DEVICE [[gnu::always_inline]] inline
 #endif
 
 namespace jagged::kernels {

@@ -15,24 +15,6 @@ struct Task {
   Range query;
 };
 
-// The rows of one head lie too far apart for the hardware to fetch ahead. So the next head's are
-// requested a row at a time, from a loop that leaves memory idle.
-template <class T>
-struct Lookahead {
-  Tile<const T> rows{};
-  int64_t count = 0;
-  int64_t width = 0;
-
-  C10_ALWAYS_INLINE void step() {
-    if (count > 0) {
-      const T* row = rows.row(--count);
-      for (int64_t i = 0; i < width; i += 64 / sizeof(T)) {
-        __builtin_prefetch(row + i, 0, 2);
-      }
-    }
-  }
-};
-
 template <class T>
 class Worker {
   using A = Acc<T>;
@@ -41,6 +23,23 @@ class Worker {
  public:
   explicit Worker(const Attention& problem)
       : problem_(problem), is_plain_(ShortHead::is_plain(problem)) {}
+
+  // Asks for what a later task will read and write, during the next call of run().
+  void look_ahead(const Task& task, int64_t head) {
+    const Sequence<T> sequence(problem_, task.sequence);
+    const int64_t key_head = head / (problem_.heads / problem_.key_heads);
+    const Range seen{0, std::max<int64_t>(sequence.visible(task.query).end, 0)};
+    const int64_t keys = sequence.lie_together(seen) ? seen.end : 0;
+    const auto own_rows = [&](const Heads& all) {
+      return sequence.query_rows(all, head).from(task.query.begin);
+    };
+    ahead_.clear();
+    ahead_.add(own_rows(problem_.query), task.query.size(), problem_.head_size);
+    ahead_.add(sequence.key_rows(problem_.key, key_head), keys, problem_.head_size);
+    ahead_.add(sequence.key_rows(problem_.value, key_head), keys, problem_.value_size);
+    ahead_.add(own_rows(Heads::contiguous(problem_.output, problem_.heads, problem_.value_size)),
+               task.query.size(), problem_.value_size);
+  }
 
   void run(const Task& task, int64_t head) {
     const Sequence<T> sequence(problem_, task.sequence);
@@ -53,21 +52,10 @@ class Worker {
     const auto values = sequence.read_keys(problem_.value, problem_.value_size, key_head, {0, seen},
                                            values_, copy || problem_.value_size % kLanes<T> != 0);
     if constexpr (std::is_same_v<A, float>) {
-      if (ShortHead::serves(problem_) && sequence.keys <= ShortHead::kMostKeys) {
+      if (ShortHead::serves_forward(problem_, sequence.queries, sequence.keys)) {
         return attend_short(sequence, head, task.query, seen, keys, values);
       }
     }
-    const int64_t next = std::min(head + 1, problem_.heads - 1);
-    const int64_t next_key = next / (problem_.heads / problem_.key_heads);
-    const Heads output = Heads::contiguous(problem_.output, problem_.heads, problem_.value_size);
-    const int64_t query_count = next == head ? 0 : task.query.size();
-    const int64_t key_count = next_key == key_head || !sequence.lie_together({0, seen}) ? 0 : seen;
-    ahead_ = {{{sequence.query_rows(problem_.query, next).from(task.query.begin), query_count,
-                problem_.head_size},
-               {sequence.query_rows(output, next).from(task.query.begin), query_count,
-                problem_.value_size},
-               {sequence.key_rows(problem_.key, next_key), key_count, problem_.head_size},
-               {sequence.key_rows(problem_.value, next_key), key_count, problem_.value_size}}};
     for_each_block(task.query, sequence.query_block(),
                    [&](Range query) { attend(sequence, head, query, keys, values); });
   }
@@ -81,7 +69,6 @@ class Worker {
     const auto rows = sequence.query_rows(problem_.query, head).from(query.begin);
     const Tile<T> output{static_cast<T*>(problem_.output) + slot * size, problem_.heads * size};
     const Tile<A> sums = writable(count, size, output, sums_);
-    ahead_ = {};
     const auto weigh_column = [&](Range own, Range key, Tile<A> column) {
       own = {query.begin + own.begin, query.begin + own.end};
       start(sequence.sink(head));
@@ -194,7 +181,7 @@ class Worker {
       store(&row_max_[lane], row_max[i]);
     });
     for (int64_t k = 0; k < keys; ++k) {
-      ahead_[k % ahead_.size()].step();
+      ahead_.cursor.step();
       unroll<N>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
         A* at = tile.row(k) + q + i * kLanes<T>;
         const V weight = exp_negative(fetch(at) - row_max[i]);
@@ -236,8 +223,8 @@ class Worker {
 
   const Attention& problem_;
   const bool is_plain_;
-  ShortAttention short_;
-  std::array<Lookahead<T>, 4> ahead_;
+  Lookahead ahead_;
+  ShortAttention short_{ahead_};
   Scratch<A> queries_, keys_, values_, weights_, factors_, sums_;
   alignas(64) std::array<A, kQueryBlock> row_max_{}, row_sum_{}, decay_{}, remainder_{};
 };
@@ -250,7 +237,7 @@ void forward(const Attention& problem) {
   // With few heads and rows, smaller tasks keep every thread busy.
   const int64_t share = problem.queries.size * problem.heads / (8 * thread_count());
   const int64_t step = std::clamp(round_up(share, kQueryBlock), 4 * kQueryBlock, kTaskQueries);
-  for (int64_t i = 0; i < problem.batch; ++i) {
+  for (const int64_t i : longest_first(problem.queries.offsets, problem.batch)) {
     const Sequence<T> sequence(problem, i);
     if (sequence.has_few_queries()) {
       few.push_back(i);
@@ -265,8 +252,11 @@ void forward(const Attention& problem) {
   }
   queue.run([&] {
     Worker<T> worker(problem);
-    queue.drain(
-        [&](int64_t task) { worker.run(tasks[task / problem.heads], task % problem.heads); });
+    queue.drain([&](int64_t task) {
+      const int64_t next = std::min(task + 1, std::ssize(tasks) * problem.heads - 1);
+      worker.look_ahead(tasks[next / problem.heads], next % problem.heads);
+      worker.run(tasks[task / problem.heads], task % problem.heads);
+    });
   });
   if (!few.empty()) {
     attend_few_queries(problem, few);

@@ -16,14 +16,9 @@ struct Task {
 };
 
 template <class T>
-bool has_short_kernel(const Attention& problem) {
-  return std::is_same_v<Acc<T>, float> && problem.heads == problem.key_heads &&
-         ShortHead::serves(problem);
-}
-
-template <class T>
-bool is_short(const Sequence<T>& sequence) {
-  return std::max(sequence.queries, sequence.keys) <= ShortHead::kMostInBackward;
+bool is_short(const Attention& problem, const Sequence<T>& sequence) {
+  return std::is_same_v<Acc<T>, float> &&
+         ShortHead::serves_backward(problem, sequence.queries, sequence.keys);
 }
 
 template <class T>
@@ -40,10 +35,37 @@ class Worker {
         key_width_(round_up(problem.head_size, kLanes<T>)),
         value_width_(round_up(problem.value_size, kLanes<T>)) {}
 
+  // Asks for what a later task will read and write, during the next call of run().
+  void look_ahead(const Task& task, int64_t head) {
+    const Sequence<T> sequence(problem_, task.sequence);
+    ahead_.clear();
+    if (!is_short(problem_, sequence)) {
+      return;
+    }
+    const int64_t size = problem_.head_size;
+    const int64_t value_size = problem_.value_size;
+    const auto by_query = [&](const Heads& all, int64_t width) {
+      ahead_.add(sequence.query_rows(all, head), sequence.queries, width);
+    };
+    const auto by_key = [&](const Heads& all, int64_t width) {
+      ahead_.add(sequence.key_rows(all, head), sequence.keys, width);
+    };
+    by_query(gradients_.output, value_size);
+    if (!problem_.options.silu) {
+      by_query(Heads::contiguous(problem_.output, problem_.heads, value_size), value_size);
+    }
+    by_query(problem_.query, size);
+    by_key(problem_.key, size);
+    by_key(problem_.value, value_size);
+    by_query(Heads::contiguous(gradients_.query, problem_.heads, size), size);
+    by_key(Heads::contiguous(gradients_.value, problem_.heads, value_size), value_size);
+    by_key(Heads::contiguous(gradients_.key, problem_.heads, size), size);
+  }
+
   void run(const Task& task, int64_t key_head) {
     const Sequence<T> sequence(problem_, task.sequence);
     if constexpr (std::is_same_v<A, float>) {
-      if (has_short_kernel<T>(problem_) && is_short(sequence)) {
+      if (is_short(problem_, sequence)) {
         return run_short(sequence, key_head);
       }
     }
@@ -90,7 +112,7 @@ class Worker {
     const int64_t value_size = problem_.value_size;
     const int64_t heads = problem_.heads;
     const int64_t slot = sequence.first_query * heads + head;
-    const bool copy = queries > kQueryBlock;
+    const bool copy = queries > 2 * kQueryBlock;
     const auto grads = readable(queries, value_size, sequence.query_rows(gradients_.output, head),
                                 grad_scratch_, copy);
     A* const deltas = delta_scratch_.tile(1, queries).data;
@@ -208,6 +230,9 @@ class Worker {
   }
 
   C10_ALWAYS_INLINE A delta_at(int64_t slot, const A* grad) const {
+    if (problem_.options.silu) { // its weights have no common denominator
+      return 0;
+    }
     const int64_t size = problem_.value_size;
     const T* output = static_cast<const T*>(problem_.output) + slot * size;
     V sum(0);
@@ -284,7 +309,8 @@ class Worker {
   const AttentionGradients& gradients_;
   BiasGradients<T>& biases_;
   const bool is_plain_;
-  ShortAttention short_;
+  Lookahead ahead_;
+  ShortAttention short_{ahead_};
   const int64_t key_width_, value_width_;
   Tile<const A> keys_{}, values_{};
   Tile<A> key_sums_{}, value_sums_{};
@@ -317,13 +343,13 @@ void backward(const Attention& problem, const AttentionGradients& gradients) {
       queue.add(cost);
     }
   };
-  for (int64_t i = 0; i < problem.batch; ++i) {
+  for (const int64_t i : longest_first(problem.queries.offsets, problem.batch)) {
     const Sequence<T> sequence(problem, i);
     const Range queries{0, sequence.queries};
     const Range keys{0, sequence.keys};
     const int64_t cost = cost_of(i);
     if (static_cast<double>(cost) <= too_large || std::min(queries.end, keys.end) <= kPart ||
-        (is_short(sequence) && has_short_kernel<T>(problem))) {
+        is_short(problem, sequence)) {
       add({i, queries, keys}, cost);
       continue;
     }
@@ -336,6 +362,8 @@ void backward(const Attention& problem, const AttentionGradients& gradients) {
   queue.run([&] {
     Worker<T> worker(problem, gradients, biases);
     queue.drain([&](int64_t task) {
+      const int64_t next = std::min(task + 1, std::ssize(tasks) * problem.key_heads - 1);
+      worker.look_ahead(tasks[next / problem.key_heads], next % problem.key_heads);
       worker.run(tasks[task / problem.key_heads], task % problem.key_heads);
     });
   });

@@ -1,13 +1,22 @@
 // A column of scores has a row for each key, and a lane for each of a vector's worth of queries.
+//
+// Short sequences would leave many of those lanes empty or masked. So the products are made for
+// half a column at a time: each query has two lanes, for its even and its odd features.
 #include "kernels/cpu/simd/attention_short.h"
 
 #include "kernels/common/score.h"
+
+#include <bit>
+#include <cstring>
 
 namespace jagged::kernels::cpu::CPU_CAPABILITY {
 namespace {
 
 using V = Vec<float>;
+constexpr int64_t kMostKeys = 512;
+constexpr int64_t kMostInBackward = 256; // queries or keys
 constexpr int64_t kWidth = V::size();
+constexpr int64_t kHalf = kWidth / 2;
 // A block of this many rows by two vectors stays in registers.
 constexpr int kRows = kRegisterBytes == 64 ? 8 : 4;
 
@@ -21,7 +30,7 @@ C10_ALWAYS_INLINE Block<N> zeros() {
   return sums;
 }
 
-// Adds the outer product of left(0), left(1), ... and the N vectors at `right`.
+// Adds the outer product of the vectors left(0), left(1), ... and the N vectors at `right`.
 template <int N, class Left>
 C10_ALWAYS_INLINE void add_outer(Block<N>& sums, const Left& left, const float* right) {
   std::array<V, N> vectors;
@@ -34,21 +43,74 @@ C10_ALWAYS_INLINE void add_outer(Block<N>& sums, const Left& left, const float* 
   });
 }
 
-// The dot products of a block of rows with N vectors of lanes. Rows beyond `last` repeat it.
+// Two adjacent features are moved about as one double.
+using Pairs = Vec<double>;
+
+C10_ALWAYS_INLINE V repeated_pair(const float* from) {
+  double pair = 0;
+  std::memcpy(&pair, from, sizeof(pair));
+  return at::vec::cast<float>(Pairs(pair));
+}
+
+// Adds up the two lanes of each query, in the two halves of a column.
+C10_ALWAYS_INLINE V joined(const V& first, const V& second) {
+#ifdef CPU_CAPABILITY_AVX2
+  const __m256d sums = _mm256_castps_pd(_mm256_hadd_ps(first, second));
+  return _mm256_castpd_ps(_mm256_permute4x64_pd(sums, 0b11011000));
+#else
+  const auto [even, odd] = at::vec::deinterleave2(first, second);
+  return even + odd;
+#endif
+}
+
+// Up to a column's worth of rows. For each pair of features, it has a vector for each half.
+const float* as_lanes(Tile<const float> rows, int64_t count, int64_t size, float scale,
+                      Scratch<float>& scratch) {
+  static constexpr std::array<float, kWidth> kZeros{};
+  float* const lanes = scratch.tile(size, kWidth).data;
+  for (int64_t first = 0; first < count; first += kHalf) {
+    for (int64_t d = 0; d < size; d += kWidth) {
+      std::array<Pairs, kHalf> square;
+      unroll<kHalf>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+        const float* part = first + i < count ? rows.row(first + i) + d : kZeros.data();
+        square[i] = at::vec::cast<double>(fetch(part) * V(scale));
+      });
+      // Perfect shuffles transpose it.
+      unroll<std::countr_zero(uint64_t{kHalf})>([&](auto) C10_ALWAYS_INLINE_ATTRIBUTE {
+        const std::array<Pairs, kHalf> before = square;
+        unroll<kHalf / 2>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+          std::tie(square[2 * i], square[2 * i + 1]) =
+              at::vec::interleave2(before[i], before[i + kHalf / 2]);
+        });
+      });
+      unroll<kHalf>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+        store(lanes + (d + 2 * i) * kWidth + 2 * first, at::vec::cast<float>(square[i]));
+      });
+    }
+  }
+  return lanes;
+}
+
+// The dot products of a block of rows with N halves of a column. Rows beyond `last` repeat it.
 template <int N>
-C10_ALWAYS_INLINE Block<N> products(Tile<const float> rows, int64_t first, int64_t last,
-                                    int64_t size, const float* lanes) {
+C10_ALWAYS_INLINE Block<N> half_products(Tile<const float> rows, int64_t first, int64_t last,
+                                         int64_t size, const float* lanes, Lookahead& ahead) {
+  constexpr int kPairs = std::min<int>(4, kHalf);
   std::array<const float*, kRows> row;
   unroll<kRows>([&](auto r)
                     C10_ALWAYS_INLINE_ATTRIBUTE { row[r] = rows.row(std::min(first + r, last)); });
   Block<N> sums = zeros<N>();
-  for (int64_t d = 0; d < size; d += 4) {
-    unroll<4>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+  Lookahead::Cursor cursor = ahead.cursor;
+  for (int64_t d = 0; d < size; d += int64_t{2} * kPairs) {
+    unroll<N * kRows / 8>([&](auto) C10_ALWAYS_INLINE_ATTRIBUTE { cursor.step(); });
+    unroll<kPairs>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
       add_outer<N>(
-          sums, [&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE { return row[r][d + i]; },
-          lanes + (d + i) * 2 * kWidth);
+          sums,
+          [&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE { return repeated_pair(row[r] + d + 2 * i); },
+          lanes + (d + 2 * i) * kWidth);
     });
   }
+  ahead.cursor.next = cursor.next;
   return sums;
 }
 
@@ -86,16 +148,21 @@ Range keys_of(const ShortHead& head, int64_t first, int64_t count) {
 // For a block of queries, the sum of the rows that they see, each times its entry in a column.
 C10_NOINLINE void mix(const ShortHead& head, int64_t first, const float* column,
                       Tile<const float> rows, int64_t size, Tile<float> target,
-                      const float* factors) {
+                      const float* factors, Lookahead& ahead) {
   const Range seen = keys_of(head, first, kRows);
   const int64_t count = head.queries - first;
   across(size, [&](auto n, int64_t d) C10_ALWAYS_INLINE_ATTRIBUTE {
     Block<n> sums = zeros<n>();
     const float* weights = column + seen.begin * kWidth + first % kWidth;
     const float* row = rows.row(seen.begin) + d;
+    Lookahead::Cursor cursor = ahead.cursor;
     for (int64_t k = seen.begin; k < seen.end; ++k, weights += kWidth, row += rows.row_stride) {
+      if (k % 2 == 0) {
+        cursor.step();
+      }
       add_outer<n>(sums, [&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE { return weights[r]; }, row);
     }
+    ahead.cursor.next = cursor.next;
     write<n>(sums, target.from(first, d), count, [&](int64_t r) { return factors[r]; });
   });
 }
@@ -130,55 +197,65 @@ class Window {
   V distances_, lowest_, highest_;
 };
 
-// Calls body(N, which vector, key) on the blocks of keys that two vectors of queries see, with N =
-// 2 where both do.
-template <class Body>
-C10_ALWAYS_INLINE void sweep(const ShortHead& head, int64_t query, const Body& body) {
-  const Range left = keys_of(head, query, kWidth);
-  const Range right =
-      query + kWidth < head.queries ? keys_of(head, query + kWidth, kWidth) : Range{};
-  for (int64_t key = left.begin / kRows * kRows; key < std::max(left.end, right.end);
-       key += kRows) {
-    const bool in_left = key < left.end;
-    const bool in_right = key + kRows > right.begin && key < right.end;
-    if (in_left && in_right) {
-      body(std::integral_constant<int, 2>{}, 0, key);
-    } else {
-      body(std::integral_constant<int, 1>{}, in_left ? 0 : 1, key);
+// A vector's worth of queries, and the keys that they see.
+class Column {
+ public:
+  const Range query, keys;
+
+  Column(const ShortHead& head, int64_t first)
+      : query{first, std::min(first + kWidth, head.queries)},
+        keys(keys_of(head, first, kWidth)),
+        head_(head),
+        first_half_end_(keys_of(head, first, kHalf).end),
+        second_half_begin_(query.size() > kHalf ? first + kHalf + head.window.begin : kNever) {}
+
+  // The keys, from the start of the first one's block.
+  Range blocks() const {
+    return keys.empty() ? Range{} : Range{keys.begin / kRows * kRows, keys.end};
+  }
+
+  // For a block of keys. A half that sees none of them gets zeros.
+  C10_ALWAYS_INLINE Block<1> products(Tile<const float> rows, int64_t key, int64_t size,
+                                      const float* lanes, Lookahead& ahead) const {
+    const bool in_first = key < first_half_end_;
+    const bool in_second = key + kRows > second_half_begin_;
+    Block<1> result;
+    if (in_first && in_second) {
+      const Block<2> sums = half_products<2>(rows, key, head_.keys - 1, size, lanes, ahead);
+      unroll<kRows>([&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE {
+        result[r] = joined(sums[2 * r], sums[2 * r + 1]);
+      });
+      return result;
+    }
+    const Block<1> sums =
+        half_products<1>(rows, key, head_.keys - 1, size, lanes + (in_first ? 0 : kWidth), ahead);
+    const V own = (V::arange(0, 1) < V(kHalf)) ^ (V(in_first ? 1 : 0) == V(0));
+    unroll<kRows>([&](auto r)
+                      C10_ALWAYS_INLINE_ATTRIBUTE { result[r] = joined(sums[r], sums[r]) & own; });
+    return result;
+  }
+
+  // Hides the scores of a block that lie outside the window.
+  C10_ALWAYS_INLINE void hide(int64_t key, Block<1>& scores) const {
+    if (const Window window(head_, query.begin, key); window.cuts()) {
+      unroll<kRows>([&](auto r)
+                        C10_ALWAYS_INLINE_ATTRIBUTE { scores[r] = window.hide(r, scores[r]); });
     }
   }
-}
 
-// Calls body(row, vector, scores) on a block, with what lies outside the window hidden.
-template <int N, class Body>
-C10_ALWAYS_INLINE void each_score(const ShortHead& head, bool is_masked, int64_t query, int64_t key,
-                                  Block<N>& scores, const Body& body) {
-  unroll<N>([&](auto n) C10_ALWAYS_INLINE_ATTRIBUTE {
-    if (is_masked) {
-      if (const Window window(head, query + n * kWidth, key); window.cuts()) {
-        unroll<kRows>([&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE {
-          scores[r * N + n] = window.hide(r, scores[r * N + n]);
-        });
-      }
-    }
-    unroll<kRows>([&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE { body(r, n, scores[r * N + n]); });
-  });
+ private:
+  static constexpr int64_t kNever = std::numeric_limits<int64_t>::max();
+
+  const ShortHead& head_;
+  const int64_t first_half_end_, second_half_begin_;
+};
+
+C10_ALWAYS_INLINE void keep(const Block<1>& block, float* to) {
+  unroll<kRows>([&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE { store(to + r * kWidth, block[r]); });
 }
 
 bool has_mask(const ShortHead& head) {
   return head.window.end < head.keys || head.window.begin > 1 - head.queries;
-}
-
-// Two vectors of queries, with a row for each feature.
-const float* as_lanes(Tile<const float> rows, int64_t count, int64_t size, float scale,
-                      Scratch<float>& scratch) {
-  const Tile<float> lanes = scratch.tile(size, 2 * kWidth);
-  pack<float>(size, std::min(count, 2 * kWidth), rows.transposed(), lanes, scale);
-  return lanes.data;
-}
-
-Tile<float> column_of(Tile<float> columns, int64_t which, Range keys) {
-  return {columns.row(which) + (keys.empty() ? 0 : keys.begin) * kWidth, kWidth};
 }
 
 // Turns a column of scores into weights, and writes the logsumexp. Returns the inverse of their
@@ -201,24 +278,22 @@ V softmax(const ShortHead& head, Range query, float* column, const V& peak) {
   return V::blendv(sum.reciprocal(), V(0), blind);
 }
 
-// The rows of one head lie too far apart for the hardware to fetch ahead.
-C10_ALWAYS_INLINE void request(Tile<const float> rows, int64_t first, int64_t size) {
-  for (int64_t d = 0; d < size; d += 16) {
-    unroll<kRows>([&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE {
-      __builtin_prefetch(rows.row(first + r) + d, 0, 2);
-    });
-  }
-}
-
-// The next head usually follows in each row.
-C10_ALWAYS_INLINE void request_next(Tile<const float> rows, int64_t first, int64_t size) {
-  request(rows.from(0, size), first, size);
+bool has_whole_vectors(const Attention& problem) {
+  return problem.head_size % kWidth == 0 && problem.value_size % kWidth == 0;
 }
 
 } // namespace
 
-bool ShortHead::serves(const Attention& problem) {
-  return problem.head_size % kWidth == 0 && problem.value_size % kWidth == 0;
+// The long kernels round scores otherwise. Beside a mask such as -1e9, for which a call asks for
+// the remainder, both passes must round alike.
+bool ShortHead::serves_forward(const Attention& problem, int64_t queries, int64_t keys) {
+  return problem.remainder != nullptr ? serves_backward(problem, queries, keys)
+                                      : has_whole_vectors(problem) && keys <= kMostKeys;
+}
+
+bool ShortHead::serves_backward(const Attention& problem, int64_t queries, int64_t keys) {
+  return has_whole_vectors(problem) && problem.heads == problem.key_heads &&
+         std::max(queries, keys) <= kMostInBackward;
 }
 
 bool ShortHead::is_plain(const Attention& problem) {
@@ -230,48 +305,33 @@ bool ShortHead::is_plain(const Attention& problem) {
 void ShortAttention::forward(const ShortHead& given, Tile<float> output, Weigh weigh) {
   const ShortHead head = given; // a copy, which the compiler knows that no store changes
   const bool is_masked = !weigh && has_mask(head);
-  const Tile<float> columns = weights_.tile(2, round_up(head.keys, kRows) * kWidth);
-  for (int64_t query = 0; query < head.queries; query += 2 * kWidth) {
-    const float* lanes = as_lanes(head.query.from(query), head.queries - query, head.head_size,
+  const Tile<float> weights = weights_.tile(round_up(head.keys, kRows), kWidth);
+  for (int64_t first = 0; first < head.queries; first += kWidth) {
+    const Column column(head, first);
+    const float* lanes = as_lanes(head.query.from(first), column.query.size(), head.head_size,
                                   head.scale, query_lanes_);
-    for (int64_t q = query; q < std::min(query + 2 * kWidth, head.queries); q += kRows) {
-      request(output, q, head.value_size);
-      __builtin_prefetch(head.logsumexp.row(q), 1, 3);
+    V peak(std::numeric_limits<float>::lowest());
+    const Range blocks = column.blocks();
+    for (int64_t key = blocks.begin; key < blocks.end; key += kRows) {
+      Block<1> scores = column.products(head.key, key, head.head_size, lanes, ahead_);
+      if (is_masked) {
+        column.hide(key, scores);
+      }
+      unroll<kRows>(
+          [&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE { peak = at::vec::clamp_min(peak, scores[r]); });
+      keep(scores, weights.row(key));
     }
-    std::array<V, 2> peaks;
-    peaks.fill(V(std::numeric_limits<float>::lowest()));
-    const bool is_last = query + 2 * kWidth >= head.queries;
-    sweep(head, query, [&](auto n, int64_t vector, int64_t key) C10_ALWAYS_INLINE_ATTRIBUTE {
-      if (is_last) {
-        request_next(head.key, key, head.head_size);
-        request_next(head.value, key, head.value_size);
-      }
-      Block<n> scores =
-          products<n>(head.key, key, head.keys - 1, head.head_size, lanes + vector * kWidth);
-      std::array<V, n> peak;
-      unroll<n>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE { peak[i] = peaks[vector + i]; });
-      each_score<n>(head, is_masked, query + vector * kWidth, key, scores,
-                    [&](auto r, auto i, const V& score) C10_ALWAYS_INLINE_ATTRIBUTE {
-                      peak[i] = at::vec::clamp_min(peak[i], score);
-                      store(columns.row(vector + i) + (key + r) * kWidth, score);
-                    });
-      unroll<n>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE { peaks[vector + i] = peak[i]; });
-    });
 
-    for (int64_t i = 0, first = query; i < 2 && first < head.queries; ++i, first += kWidth) {
-      const int64_t count = std::min(kWidth, head.queries - first);
-      const Range keys = keys_of(head, first, kWidth);
-      alignas(64) std::array<float, kWidth> inverse;
-      const float* factors = inverse.data();
-      if (weigh) {
-        factors = weigh({first, first + count}, keys, column_of(columns, i, keys));
-      } else {
-        store(inverse.data(), softmax(head, {first, first + count}, columns.row(i), peaks[i]));
-      }
-      for (int64_t q = 0; q < count; q += kRows) {
-        request_next(head.query, first + q, head.head_size);
-        mix(head, first + q, columns.row(i), head.value, head.value_size, output, factors + q);
-      }
+    alignas(64) std::array<float, kWidth> inverse;
+    const float* factors = inverse.data();
+    if (weigh) {
+      factors = weigh(column.query, column.keys,
+                      weights.from(column.keys.empty() ? 0 : column.keys.begin));
+    } else {
+      store(inverse.data(), softmax(head, column.query, weights.data, peak));
+    }
+    for (int64_t q = 0; q < column.query.size(); q += kRows) {
+      mix(head, first + q, weights.data, head.value, head.value_size, output, factors + q, ahead_);
     }
   }
 }
@@ -287,64 +347,47 @@ void ShortAttention::backward(const ShortHead& given, const ShortGradients& give
   const Tile<float> weights = weights_.tile(vectors, round_up(head.keys, kRows) * kWidth);
   const Tile<float> dS = score_gradients_.tile(vectors, weights.row_stride);
 
-  for (int64_t query = 0; query < head.queries; query += 2 * kWidth) {
-    const int64_t count = std::min(2 * kWidth, head.queries - query);
+  for (int64_t first = 0; first < head.queries; first += kWidth) {
+    const Column column(head, first);
+    const int64_t count = column.query.size();
+    const Tile<float> own_weights{weights.row(first / kWidth), kWidth};
+    const Tile<float> own_dS{dS.row(first / kWidth), kWidth};
     const float* lanes =
-        as_lanes(head.query.from(query), count, head.head_size, head.scale, query_lanes_);
+        as_lanes(head.query.from(first), count, head.head_size, head.scale, query_lanes_);
     const float* grads =
-        as_lanes(gradients.output.from(query), count, head.value_size, 1, grad_lanes_);
-    alignas(64) std::array<float, 2 * kWidth> logsumexp, delta;
+        as_lanes(gradients.output.from(first), count, head.value_size, 1, grad_lanes_);
+    alignas(64) std::array<float, kWidth> logsumexp;
     logsumexp.fill(kInfinity<float>);
-    delta.fill(0);
     for (int64_t q = 0; q < count; ++q) {
-      logsumexp[q] = *head.logsumexp.row(query + q);
-      delta[q] = gradients.delta[query + q];
+      logsumexp[q] = *head.logsumexp.row(first + q);
     }
-    sweep(head, query, [&](auto n, int64_t vector, int64_t key) C10_ALWAYS_INLINE_ATTRIBUTE {
-      const int64_t lane = vector * kWidth;
-      const auto cell = [&](Tile<float> tile, int64_t r, int64_t i) C10_ALWAYS_INLINE_ATTRIBUTE {
-        return tile.row(query / kWidth + vector + i) + (key + r) * kWidth;
-      };
-      const auto keep = [&](const Block<n>& block, Tile<float> tile) C10_ALWAYS_INLINE_ATTRIBUTE {
-        unroll<kRows * n>(
-            [&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE { store(cell(tile, i / n, i % n), block[i]); });
-      };
-      Block<n> scores = products<n>(head.key, key, head.keys - 1, head.head_size, lanes + lane);
-      if (differentiate) {
-        keep(scores, weights);
-      } else {
-        each_score<n>(head, is_masked, query + lane, key, scores,
-                      [&](auto r, auto i, const V& score) C10_ALWAYS_INLINE_ATTRIBUTE {
-                        store(cell(weights, r, i),
-                              exp_negative(score - fetch(&logsumexp[lane + i * kWidth])));
-                      });
+    const V delta = fetch(gradients.delta + first, count);
+    const Range blocks = column.blocks();
+    for (int64_t key = blocks.begin; key < blocks.end; key += kRows) {
+      Block<1> scores = column.products(head.key, key, head.head_size, lanes, ahead_);
+      if (!differentiate) {
+        if (is_masked) {
+          column.hide(key, scores);
+        }
+        unroll<kRows>([&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE {
+          scores[r] = exp_negative(scores[r] - fetch(logsumexp.data()));
+        });
       }
-      Block<n> dP = products<n>(head.value, key, head.keys - 1, head.value_size, grads + lane);
-      if (differentiate) {
-        return keep(dP, dS);
+      keep(scores, own_weights.row(key));
+      Block<1> dP = column.products(head.value, key, head.value_size, grads, ahead_);
+      if (!differentiate) {
+        unroll<kRows>([&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE {
+          dP[r] = fetch(own_weights.row(key + r)) * (dP[r] - delta);
+        });
       }
-      each_score<n>(
-          head, false, 0, 0, dP, [&](auto r, auto i, const V& product) C10_ALWAYS_INLINE_ATTRIBUTE {
-            store(cell(dS, r, i),
-                  fetch(cell(weights, r, i)) * (product - fetch(&delta[lane + i * kWidth])));
-          });
-    });
-    for (int64_t first = query; differentiate && first < query + count; first += kWidth) {
-      // The keys' gradients read whole blocks of keys.
-      const Range seen = keys_of(head, first, kWidth);
-      const Range keys{seen.begin / kRows * kRows, std::min(round_up(seen.end, kRows), head.keys)};
-      if (!seen.empty()) {
-        differentiate({first, std::min(first + kWidth, head.queries)}, keys,
-                      column_of(weights, first / kWidth, keys),
-                      column_of(dS, first / kWidth, keys));
-      }
+      keep(dP, own_dS.row(key));
     }
-    for (int64_t first = query; first < query + count; first += kRows) {
-      request_next(head.query, first, head.head_size);
-      request_next(gradients.output, first, head.value_size);
-      request_next(gradients.query, first, head.head_size);
-      mix(head, first, dS.row(first / kWidth), head.key, head.head_size, gradients.query,
-          scales.data());
+    if (differentiate && !blocks.empty()) { // The keys' gradients read whole blocks of keys.
+      differentiate(column.query, {blocks.begin, std::min(round_up(blocks.end, kRows), head.keys)},
+                    own_weights.from(blocks.begin), own_dS.from(blocks.begin));
+    }
+    for (int64_t q = first; q < column.query.end; q += kRows) {
+      mix(head, q, own_dS.data, head.key, head.head_size, gradients.query, scales.data(), ahead_);
     }
   }
 
@@ -354,22 +397,24 @@ void ShortAttention::backward(const ShortHead& given, const ShortGradients& give
     const int64_t last = std::min(key + kRows, head.keys) - 1;
     const Range seeing{std::max<int64_t>(key - head.window.end + 1, 0),
                        std::min(last - head.window.begin + 1, head.queries)};
-    request_next(target, key, size);
     across(size, [&](auto n, int64_t d) C10_ALWAYS_INLINE_ATTRIBUTE {
       Block<n> sums = zeros<n>();
       const float* row = rows.row(seeing.begin) + d;
+      Lookahead::Cursor cursor = ahead_.cursor;
       for (auto q = static_cast<uint64_t>(seeing.begin); std::cmp_less(q, seeing.end);
            ++q, row += rows.row_stride) {
+        if (q % 2 == 0) {
+          cursor.step();
+        }
         const float* cells = tile.data + q / kWidth * tile.row_stride + key * kWidth + q % kWidth;
         add_outer<n>(
             sums, [&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE { return cells[r * kWidth]; }, row);
       }
+      ahead_.cursor.next = cursor.next;
       write<n>(sums, target.from(key, d), head.keys - key, [&](int64_t) { return factor; });
     });
   };
   for (int64_t key = 0; key < head.keys; key += kRows) {
-    request_next(head.key, key, head.head_size);
-    request_next(head.value, key, head.value_size);
     collect(key, weights, gradients.output, head.value_size, gradients.value, 1);
     collect(key, dS, head.query, head.head_size, gradients.key, head.scale);
   }

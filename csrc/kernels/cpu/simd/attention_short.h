@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/common/attention.h"
-#include "kernels/cpu/simd/tiles.h"
+#include "kernels/cpu/simd/lookahead.h"
 
 #include <c10/util/FunctionRef.h>
 
@@ -14,16 +14,14 @@ namespace jagged::kernels::cpu::CPU_CAPABILITY {
 
 // One head of one sequence.
 struct ShortHead {
-  static constexpr int64_t kMostKeys = 512;
-  static constexpr int64_t kMostInBackward = 256; // queries or keys
-
   int64_t queries, keys, head_size, value_size;
   Range window; // the values of (key - query) at which a key is seen
   float scale;
   Tile<const float> query, key, value;
   Tile<float> logsumexp; // one column
 
-  static bool serves(const Attention& problem);
+  static bool serves_forward(const Attention& problem, int64_t queries, int64_t keys);
+  static bool serves_backward(const Attention& problem, int64_t queries, int64_t keys);
   static bool is_plain(const Attention& problem); // and so needs no function
 };
 
@@ -42,11 +40,14 @@ class ShortAttention {
   using Differentiate =
       c10::function_ref<void(Range query, Range key, Tile<float> weights, Tile<float> gradients)>;
 
+  explicit ShortAttention(Lookahead& ahead) : ahead_(ahead) {}
+
   void forward(const ShortHead& head, Tile<float> output, Weigh weigh);
   void backward(const ShortHead& head, const ShortGradients& gradients,
                 Differentiate differentiate);
 
  private:
+  Lookahead& ahead_;
   Scratch<float> query_lanes_, grad_lanes_, weights_, score_gradients_;
 };
 
