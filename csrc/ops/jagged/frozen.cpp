@@ -122,7 +122,7 @@ std::vector<Tensor> packed_linear(const Backend& backend, const Tensor& x, at::T
     shape.back() = layer.columns;
     check_floats("residual", residual, x, shape);
     if (has_kernel) {
-      results.push_back(recycled_floats(C10_AS_INTARRAYREF_SLOW(shape)));
+      results.push_back(new_recycled(rows, shape));
       projections.push_back({layer.columns, layer.weights.const_data_ptr(), floats(layer.scales),
                              floats(layer.bias), results[i].data_ptr<float>()});
     } else {

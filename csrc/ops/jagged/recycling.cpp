@@ -1,5 +1,7 @@
 #include "ops/jagged/recycling.h"
 
+#include "core/tracing/symbolic.h"
+
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 
@@ -40,6 +42,11 @@ class Recycler final : public c10::Allocator {
 
   void copy_data(void* to, const void* from, size_t count) const override {
     default_copy_data(to, from, count);
+  }
+
+  // Lets copy-on-write share such memory.
+  bool is_simple_data_ptr(const c10::DataPtr& data) const override {
+    return data.get_deleter() == keep || Allocator::is_simple_data_ptr(data);
   }
 
  private:
@@ -83,9 +90,13 @@ class Recycler final : public c10::Allocator {
 
 } // namespace
 
-Tensor recycled_floats(at::IntArrayRef shape) {
-  return at::detail::empty_generic(shape, &Recycler::get(),
-                                   c10::DispatchKeySet(c10::DispatchKey::CPU), at::kFloat,
+Tensor new_recycled(const Tensor& like, SymIntArrayRef shape) {
+  // In deterministic mode, at::empty fills its result.
+  if (!like.is_cpu() || is_opaque(like) || at::globalContext().deterministicAlgorithms()) {
+    return at::empty_symint(shape, like.options());
+  }
+  return at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(shape), &Recycler::get(),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), like.scalar_type(),
                                    std::nullopt);
 }
 

@@ -1,4 +1,4 @@
-// Memory for the large, short-lived results of inference on the CPU.
+// Memory for the large, short-lived results of frozen layers and of attention.
 //
 // glibc hands such blocks back to the system between two layers, so each layer's first write to
 // each page would fault. A few freed blocks are therefore kept, and used again.
@@ -8,7 +8,7 @@
 
 namespace jagged {
 
-// An uninitialised float32 tensor on the CPU.
-Tensor recycled_floats(at::IntArrayRef shape);
+// An uninitialised, contiguous tensor with the dtype and device of `like`. Only the CPU recycles.
+Tensor new_recycled(const Tensor& like, SymIntArrayRef shape);
 
 } // namespace jagged

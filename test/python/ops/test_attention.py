@@ -135,6 +135,21 @@ def test_combinations_in_the_kernel_for_short_sequences(names, lengths):
     compare(sorted(names), lengths, torch.float32, size=16, key_heads=HEADS)
 
 
+def test_large_results_do_not_share_memory_while_they_live():
+    rows, offsets = torch.randn(3, 4096, 2, 64, requires_grad=True), offsets_of([16] * 256)
+
+    def results(inputs):
+        output = ops.attention(*inputs, offsets, offsets)
+        return [output, *torch.autograd.grad(output.sin().sum(), inputs)]
+
+    first = results(rows.unbind())
+    copies = [result.clone() for result in first]
+    for _ in range(3):
+        results((-rows).unbind())
+    assert all(map(torch.equal, first, copies))
+    assert torch.equal(first[1].resize_(9000, 2, 64)[:4096], copies[1])
+
+
 @pytest.mark.parametrize("activation", ["softmax", "silu"])
 def test_the_kernel_for_short_sequences_drops_the_same_weights(activation):
     rows, offsets = torch.randn(3, 430, 2, 16), offsets_of([3, 0, 127, 300])

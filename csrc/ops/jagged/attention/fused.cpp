@@ -7,6 +7,7 @@
 #include "ops/jagged/attention/flash.h"
 #include "ops/jagged/attention/unfused.h"
 #include "ops/jagged/define.h"
+#include "ops/jagged/recycling.h"
 
 #include <torch/csrc/autograd/autograd.h>
 
@@ -49,7 +50,7 @@ void run_forward(const Backend& backend, const AttentionCall& call, Stack* stack
     const Attended results = flash_forward(problem);
     return torch::jit::push(*stack, results.output, results.logsumexp);
   }
-  const Attended results{at::empty_symint(problem.output_shape(), call.query.options()),
+  const Attended results{new_recycled(call.query, problem.output_shape()),
                          problem.new_wide(problem.logsumexp_shape())};
   const Tensor remainder = kWithRemainder ? new_like(results.logsumexp) : Tensor();
   if (!is_complete(results.logsumexp)) {
@@ -81,7 +82,10 @@ void forward_on_cache(const Backend& backend, Stack* stack) {
 std::vector<Tensor> run_backward(AttentionProblem& problem, const Attended& results,
                                  const Attended& grads, const Tables& by_head) {
   const AttentionCall& call = problem.call();
-  std::vector<Tensor> gradients{new_like(call.query), new_like(call.key), new_like(call.value)};
+  std::vector<Tensor> gradients;
+  for (const Tensor& input : {call.query, call.key, call.value}) {
+    gradients.push_back(new_recycled(input, input.sym_sizes()));
+  }
   if (is_opaque(call.query)) {
     return gradients;
   }
