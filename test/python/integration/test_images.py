@@ -85,6 +85,20 @@ def test_models_match_the_loop(make, sizes):
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.parametrize("channels", [4, 96], ids=["one product", "one convolution"])
+@pytest.mark.parametrize("sizes", ["both differ", "widths differ"])
+@pytest.mark.parametrize("options", [(3, 1, 1), (1, 1, 0), ((2, 3), (2, 1), (0, 2))], ids=str)
+def test_float32_convolution(options, sizes, channels):
+    layer = nn.Conv2d(channels, channels, *options)
+    batch = [torch.randn(channels, *size, requires_grad=True) for size in SIZES[sizes] * 8]
+    results = layer(torch_jagged.collate(batch)).unbind(), [layer(x) for x in batch]
+    got, want = (
+        (list(own), torch.autograd.grad(sum(y.sin().mean() for y in own), [*batch, layer.weight]))
+        for own in results
+    )
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
 def test_batch_norm_counts_real_pixels_only():
     norm, batch = nn.BatchNorm2d(3).double(), images()
     twin = copy.deepcopy(norm)

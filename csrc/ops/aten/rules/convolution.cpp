@@ -7,6 +7,43 @@
 namespace jagged {
 namespace {
 
+// oneDNN compiles code for each new shape, and nearly every batch has a tape of a new length. That
+// takes longer than a small tape needs as one matrix product.
+bool suits_product(Call& call, const Tensor& tape) {
+  constexpr int64_t kMostUnfolded = int64_t{1} << 21, kMostMultiplies = int64_t{1} << 27;
+  const Tensor weight = call.tensor(1);
+  const int64_t count = tape.dim() - 2;
+  if (!tape.is_cpu() || is_opaque(tape) || count > 2 || tape.scalar_type() != at::kFloat ||
+      !call["padding"].isList() || call["groups"].toSymInt() != 1 || weight.numel() == 0 ||
+      weight.size(1) != tape.size(1) || option(call, "dilation", count, 1) != Dims(count, 1)) {
+    return false;
+  }
+  int64_t windows = 1;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t room =
+        tape.size(i + 2) + 2 * option(call, "padding", count, 0)[i] - weight.size(i + 2);
+    windows *= room < 0 ? 0 : room / option(call, "stride", count, 1)[i] + 1;
+  }
+  return windows > 0 && windows <= kMostUnfolded / (weight.numel() / weight.size(0)) &&
+         windows <= kMostMultiplies / weight.numel();
+}
+
+Tensor as_product(Call& call, const Tensor& tape) {
+  const int64_t count = tape.dim() - 2;
+  const auto in_two_dims = [&](const Tensor& x) {
+    return (count == 1 ? x.unsqueeze(2) : x).contiguous(at::MemoryFormat::ChannelsLast);
+  };
+  const auto pair = [&](const char* name, int64_t neutral) {
+    const Dims given = option(call, name, count, neutral);
+    return Dims{count == 1 ? neutral : given.front(), given.back()};
+  };
+  const Tensor weight = in_two_dims(call.tensor(1));
+  const Tensor result =
+      at::thnn_conv2d(in_two_dims(tape), weight, weight.sizes().slice(2), call.get<Tensor>("bias"),
+                      pair("stride", 1), pair("padding", 0));
+  return count == 1 ? result.squeeze(2) : result;
+}
+
 // The dense op, with the options that the call now has.
 Tensor on_tape(Call& call, Tensor tape, bool transposed) {
   if (!is_opaque(tape) || tape.is_meta()) {
@@ -105,7 +142,7 @@ Results convolution(Call& call) {
   }
   return slide(call.name(), x, windows, 0, [&](const Tensor& tape, const Windows& own) {
     set_options(call, own);
-    return on_tape(call, tape, false);
+    return suits_product(call, tape) ? as_product(call, tape) : on_tape(call, tape, false);
   });
 }
 
