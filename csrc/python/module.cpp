@@ -255,6 +255,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("assemble", wrap_pybind_function(assemble));
   m.def("values_view", wrap_pybind_function(values_view));
   m.def("is_undecided", wrap_pybind_function(is_undecided));
+  m.def("forced_guesses", [] { return forced_guesses(); });
   m.def("is_copy", wrap_pybind_function(is_copy));
   m.def("forbid_writes", wrap_pybind_function(forbid_writes));
   m.def("mark_as_slice", wrap_pybind_function(mark_as_slice));

@@ -28,6 +28,10 @@ class Memory:
     # Branches that were held against the loop, each with how telling its batch was.
     checked: dict[Branch | None, int] = field(default_factory=dict)
     checked_edges: set[int] = field(default_factory=set)
+    # Batch sizes at which a dim was taken for the batch by its size alone: those where that proved
+    # right, each with how telling its batch was, and those where it proved wrong.
+    checked_sizes: dict[int, int] = field(default_factory=dict)
+    misleading_sizes: set[int] = field(default_factory=set)
     groups_are_right: bool | None = None
     layouts: dict[Path, Layout] = field(default_factory=dict)
     answers: dict[Place, dict[Sizes, bool]] = field(default_factory=dict)

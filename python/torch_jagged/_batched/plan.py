@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .. import _C
 from .._branches import DeadEnd, Split, Trail
 from .._compat.modules import StopRecomputation, may_be_replayed
 from .._warnings import cause_of, warn
@@ -18,11 +19,20 @@ from .runs import Part, Runs
 _FINAL = (Warning, MemoryError, torch.OutOfMemoryError, StopRecomputation, Misuse)
 
 
+class _CoincidenceError(Exception):
+    """The function is right, but not with so many sequences: one of its dims has that size too."""
+
+
 def _grouped(rows: Rows, keys: Iterable[Hashable]) -> list[Rows]:
     groups: dict[Hashable, Rows] = {}
     for row, key in zip(rows, keys, strict=True):
         groups.setdefault(key, []).append(row)
     return list(groups.values())
+
+
+def _unlike(rows: Rows) -> list[Rows]:
+    """The same sequences, in batches of other sizes."""
+    return [rows[:-1], rows[-1:]]
 
 
 class Plan:
@@ -38,6 +48,8 @@ class Plan:
             rows = waiting.pop()
             if len(rows) < self.arguments.count and len(set(self._sizes(rows))) == 1:
                 parts += self._dense(rows)
+            elif self.takes_shortcuts and len(rows) in self.memory.misleading_sizes:
+                waiting += _unlike(rows)
             elif (
                 answers := self.takes_shortcuts
                 and self.memory.answers
@@ -67,6 +79,9 @@ class Plan:
                 self.memory.note_split(split.place, self._sizes(rows), answers)
                 return [], _grouped(rows, answers)
             cause = "it compares the sizes of another batch than that of its arguments"
+        except _CoincidenceError:
+            self.memory.misleading_sizes.add(len(rows))
+            return [], _unlike(rows)
         except DeadEnd as end:
             cause = end.cause
         except _FINAL:
@@ -85,7 +100,9 @@ class Plan:
 
     def _packed(self, rows: Rows, trail: Trail) -> Part:
         with self.runs.undone_on_error() as before:
+            earlier_guesses = _C.forced_guesses()
             part = self.runs.run(rows, Form.PACKED, trail, on_copy=len(rows) < self.arguments.count)
+            has_guessed = _C.forced_guesses() > earlier_guesses
             before.drop_ragged_caches()
             trail.avoid(self.memory.dead_ends)
             branches = [None, *trail.taken]
@@ -94,12 +111,24 @@ class Plan:
             strength = min(len(rows), 2) + (len(set(self._sizes(rows))) > 1)
             # Code often treats the lengths 0 and 1 apart, by means that show no branch.
             edges = {n for sizes in self._sizes(rows) for n in sizes if n in (0, 1)}
+            if has_guessed:
+                least = min(least, self.memory.checked_sizes.get(len(rows), 0))
             if least < strength or not edges <= self.memory.checked_edges:
                 if where := Check(self.runs, Form.PACKED, before).difference(part):
+                    # A fault that remains with one sequence less has another cause.
+                    if (
+                        has_guessed
+                        and len(rows) > 1
+                        and len(rows) + 1 not in self.memory.misleading_sizes
+                    ):
+                        raise _CoincidenceError
                     raise DeadEnd(
                         f"on a jagged batch {where} differs from that of each sequence alone"
                         + self.arguments.advice()
                     )
+                if has_guessed:
+                    sizes = self.memory.checked_sizes
+                    sizes[len(rows)] = max(strength, sizes.get(len(rows), 0))
                 self.memory.checked_edges |= edges
                 self.memory.checked |= {
                     b: max(strength, self.memory.checked.get(b, 0)) for b in branches

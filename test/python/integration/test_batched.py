@@ -67,6 +67,37 @@ def test_branches_give_no_warning(name, layout):
         check(function, sequences(4, lengths=lengths), layout=layout)
 
 
+COINCIDENCES = {
+    "grid": lambda x: x + (torch.arange(4.0)[:, None] * torch.arange(x.size(1))).flatten().mean(),
+    "sum": lambda x: x * torch.ones(4, x.size(1), dtype=x.dtype).sum(),
+    "features": lambda x: x.sum(1) + torch.arange(4.0) / x.size(1),
+    "beside a true batch": lambda x: x.sum(1) / x.size(1) + torch.arange(4.0) / x.size(1),
+}
+
+
+@pytest.mark.parametrize("counts", [(3, 2, 5, 4, 4, 3), (4, 4, 5)])
+@pytest.mark.parametrize("name", COINCIDENCES)
+def test_a_later_batch_may_have_the_size_of_another_dim(name, counts):
+    function = batched(COINCIDENCES[name])
+    for count in counts:
+        check(function, sequences(4, lengths=(5, 11, 2, 8, 3)[:count]))
+
+
+def test_equal_lengths_do_not_vouch_for_their_batch_size():
+    function = batched(COINCIDENCES["features"])
+    for lengths in [(5, 11, 2), (3, 3, 3, 3), (5, 11, 2, 8)]:
+        check(function, sequences(4, lengths=lengths))
+
+
+def test_a_dim_that_is_taken_for_the_batch_is_checked_once_for_each_size():
+    calls = []
+    function = batched(lambda x: calls.append(x) or x.sum(1) / x.size(1))
+    for count, is_known in [(2, False), (3, False), (2, True), (3, True)]:
+        calls.clear()
+        function(jagged(sequences(6, lengths=(5, 11, 2, 8, 3)[:count])))
+        assert (len(calls) == 1) == is_known
+
+
 @pytest.mark.parametrize("name", FALL_BACK)
 def test_other_code_runs_dense(name):
     function = batched(FALL_BACK[name])

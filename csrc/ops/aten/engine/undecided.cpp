@@ -306,6 +306,11 @@ bool can_wait(const Results& results, const Stack& arguments, const Usage& usage
 
 } // namespace
 
+int64_t& forced_guesses() {
+  thread_local int64_t count = 0;
+  return count;
+}
+
 bool is_in_doubt(const Tensor& x) {
   return member_of(x) != nullptr && member_of(x)->in_doubt;
 }
@@ -323,6 +328,7 @@ Results with_either_reading(Stack arguments, const Usage& usage, const Computati
     return results;
   }
   if (survey.must_decide || !can_wait(results, arguments, usage)) {
+    forced_guesses() += survey.must_decide ? 0 : 1;
     std::ranges::for_each(survey.tapes, [](const TapePtr& tape) { close(tape); });
   } else {
     const auto id_of = [](const Tensor& x) { return tape_of(x) ? member_of(x)->id : kNoId; };

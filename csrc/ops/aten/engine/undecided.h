@@ -33,6 +33,10 @@ Results with_either_reading(torch::jit::Stack arguments, const Usage& usage,
 // Whether ops on this jagged tensor must go through with_either_reading.
 bool is_in_doubt(const Tensor& x);
 
+// How often this thread has had to take a dim for the batch by its size alone. Code for which that
+// happens may be right at one batch size and wrong at another.
+int64_t& forced_guesses();
+
 // The position of the batch in a result of these sizes, when no operand shows a batch dim.
 // `is_new(d)` says that dim d is new: no operand with a hidden batch dim had it.
 //
