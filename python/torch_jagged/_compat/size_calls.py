@@ -11,7 +11,7 @@ Private parts of torch, and why no supported way exists:
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ from .size import (
     for_each_sequence,
     refuse,
 )
-from .subscripts import picked, sliced
+from .subscripts import at_ragged_position, has_ragged_position, picked, sliced
 
 _ops = torch.ops.jagged
 Arguments = Sequence[Any]
@@ -98,8 +98,8 @@ def call(func: Operation, /, *args: Any, **kwargs: Any) -> Any:
             return _compute(func, args, kwargs)
         if name not in _TAKES_SIZES and is_bare and not any(map(_holds_tensor, values)):
             return _make_for_each(func, args, kwargs)
-        if name in ("getitem", "setitem"):
-            _check_index(args[1])
+        if name in ("getitem", "setitem") and has_ragged_position(args[1]):
+            return at_ragged_position(*args) if name == "getitem" else _refuse_write(args[0])
         if args and isinstance(args[0], Tensor) and not args[0].is_nested:
             result = _on_dense(name, func, args, kwargs)
             if result is not NotImplemented:
@@ -114,13 +114,11 @@ def _holds_tensor(value: Any) -> bool:
     return any(isinstance(item, Tensor) for item in items)
 
 
-def _check_index(index: Any) -> None:
-    if any(
-        isinstance(part, RaggedNumber) for part in (index if isinstance(index, tuple) else (index,))
-    ):
-        raise TypeError(
-            f"a ragged size cannot be an index. For x[:, j - 1], write x[:, -1]. {ADVICE}"
-        )
+def _refuse_write(dense: Tensor) -> NoReturn:
+    raise TypeError(
+        "a ragged size is a different position for each sequence, so it cannot index a write to a "
+        f"dense tensor, here of shape {tuple(dense.shape)}. {ADVICE}"
+    )
 
 
 def _sizes(args: Arguments, kwargs: Options) -> list[Any]:
@@ -342,7 +340,8 @@ def _randint(func: Operation, *args: Any, **options: Any) -> Tensor:
 
 def assign_number(input: Tensor, index: Any, value: Any) -> None:
     """`input[index] = value`"""
-    _check_index(index)
+    if has_ragged_position(index) and not input.is_nested:
+        _refuse_write(input)
     each = operand(input, value, input.dtype)
     if isinstance(index, Tensor) and index.dtype == torch.bool:
         input.copy_(torch.where(index[(..., *[None] * (input.dim() - index.dim()))], each, input))

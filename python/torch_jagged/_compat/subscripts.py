@@ -1,4 +1,4 @@
-"""`table[:j]`: a dense tensor, sliced by ragged bounds. See csrc/python/subscripts.h."""
+"""`table[:j]`: indexing by ragged bounds and positions. See csrc/python/subscripts.h."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .size import RaggedSize
+from .size import RaggedNumber, RaggedSize
 
 _ALL = slice(None)
 
@@ -52,6 +52,33 @@ def _as_size(bound: Any) -> Any:
             f"but got {bound.dtype} of shape {tuple(bound.shape)}"
         )
     return RaggedSize.of(_C.with_batch_first(bound).tolist())
+
+
+def has_ragged_position(index: Any) -> bool:
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(part, RaggedNumber) for part in parts)
+
+
+def at_ragged_position(tensor: Tensor, index: Any) -> Tensor:
+    """`x[:, j // 2]`. As for any number in an index, the position is taken before the rest."""
+    parts = index if isinstance(index, tuple) else (index,)
+    place = next(i for i, part in enumerate(parts) if isinstance(part, RaggedNumber))
+    position, before, after = parts[place], parts[:place], parts[place + 1 :]
+    if not isinstance(position, RaggedSize):
+        raise TypeError(f"an index must be an integer, but got {position}")
+    if sum(map(_dims_taken, parts)) > tensor.dim():
+        raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
+    if any(part is Ellipsis for part in before):
+        dim = tensor.dim() - 1 - sum(map(_dims_taken, after))
+    else:
+        dim = sum(map(_dims_taken, before))
+    if isinstance(tensor.size(dim), RaggedSize):
+        taken = tensor.select(dim, position)
+    else:
+        taken = picked(tensor, {dim: torch.arange(position, position + 1)})
+        taken = taken.select(dim, 0)
+    rest = (*before, *after)
+    return at_ragged_position(taken, rest) if has_ragged_position(rest) else taken[rest]
 
 
 def get_item(tensor: Tensor, index: Any) -> Any:

@@ -108,7 +108,8 @@ p.flatten(1) ; p.mT.flatten(1) ; torch.cat([p, p], 1) ; torch.cat([p, x], 2)
 F.pad(p, (1, 0, 0, 2)) ; torch.stack([p, p], 1) ; p.diagonal(-1, 1, 2) ; p.masked_fill(p > 0, 0)
 p.gather(2, p.argsort(2)) ; torch.cdist(x, z) ; torch.cdist(x, m, p=1)
 torch.cdist(x, z, compute_mode="use_mm_for_euclid_dist") ; F.linear(x[:, :, None] + z[:, None], w)
-s[..., None].expand(-1, -1, z.size(1))
+s[..., None].expand(-1, -1, z.size(1)) ; p - p[:, :1] ; p[..., -1:] * p ; p[:, -1:, :1] + p
+g[:, :, -1:] / (g.abs() + 1) ; p * s[:, :1, None] ; torch.where(p[:, :1] > 0, p[..., :1], p)
 (h(x).reshape(len(x) * 2, j, 3) @ h(z).flatten(0, 1).mT).view(len(x), 2, j, z.size(1))
 """)
 
@@ -131,7 +132,11 @@ p.tril(k - j) ; p * torch.ones(j, k).triu(j - k) ; p + torch.eye(j, k) ; x + w[:
 s + torch.linspace(-1, 1, j) ; s * torch.arange(j - 1, -1, -1) ; s * torch.arange(0, j / 2, 0.5)
 x[:, torch.arange(j).flip(0)] ; x * (j + 1) ** -0.5 ; x / (j + torch.tensor(3)) ; x.clamp(max=j / 4)
 x.masked_fill(y > 0, j) ; torch.where(x > 0, x, j) ; torch.full_like(i, j)
-s * torch.hann_window(j)
+s * torch.hann_window(j) ; x.mT.index_select(2, torch.arange(0, j, 1.5).long())
+x + w.index_select(0, torch.arange(j))
+h(x).transpose(0, 1).reshape(2, -1, 3).sin().reshape(2, len(x), j, 3).transpose(0, 1)
+x.unflatten(2, (3, 2)).permute(3, 2, 0, 1).reshape(2, 3, len(x) * j).view(2, 3, len(x), j).movedim(2, 0)
+h(x).reshape(1, len(x) * 2, j, 3).reshape(1, -1, 3).cos().reshape(1, len(x) * 2, j, 3).view(len(x), 2, j, 3)
 p * torch.meshgrid(torch.arange(j), torch.arange(k), indexing="ij")[1]
 """)
 
@@ -146,6 +151,8 @@ sdpa(m, x, y, (m @ x.mT).detach()) ; sdpa(x, y, y, torch.ones(j, j, dtype=torch.
 
 # These need two rows or more in every sequence.
 NEED_ROWS = lines("""
+x[:, j - 1] ; h(x)[..., j // 2, 1:] ; x[:, None, -j, [0, 2]] ; p[:, j - 1, k // 2] ; x + w[j - 1]
+c[:, j % 6] ; x * w[None, j - 2, :1] ; p[:, :1] * p[..., :1]
 x[:, 0] ; x[:, -1] ; x.select(1, j - 1) ; h(x)[:, :, 1] ; x[:, [1, -1]]
 h(x)[:, :, torch.tensor([[0], [1]])] ; x.narrow(1, -2, 2) ; x - x[:, :1] ; x[:, :1].squeeze(1)
 torch.masked.median(x, 1, mask=x > x[:, :1] - 1)
@@ -214,7 +221,8 @@ t[..., 1] = s ; t[:, [0, 1]] = m[:, :2] ; t[..., [1, 4]] = y[..., :2] ; t[y > 0]
 t[s > 0] = w[0] ; t[...] = y ; t[:, 1:] += y[:, 1:] ; t[:, 0] *= c ; t[:, 1:, :2] *= 2
 t[:, :-1][:, 1:].neg_() ; t[:, None, 0] = c[:, None] ; t.narrow(1, 0, 1).add_(1)
 t[y > 0] = j ; t[:, torch.arange(j).flip(0)] = y ; torch._foreach_mul_([t], [y])
-t.split([1, j - 1], 1)[1].detach().mul_(2)
+t.split([1, j - 1], 1)[1].detach().mul_(2) ; t[:, j // 2] = c ; t[:, -j, :2] = j ; t[:, j - 1] *= 2
+t.sub_(y[:, :1])
 """)
 
 FAMILIES = {

@@ -1,5 +1,6 @@
 #include "ops/aten/helpers/broadcast.h"
 
+#include "ops/aten/helpers/along.h"
 #include "ops/jagged/padded.h"
 
 namespace jagged {
@@ -8,6 +9,20 @@ namespace {
 // As after x[:, :1]. Such a dim broadcasts, as it would in each sequence on its own.
 bool is_single(const Raggedness& raggedness) {
   return !raggedness.opaque() && raggedness.facts().longest <= 1;
+}
+
+// Whether `own` is such a dim, and has a row wherever `wanted` has any.
+bool stretches_to(const Raggedness& own, const Raggedness& wanted) {
+  return is_single(own) && !wanted.opaque() && !is_single(wanted) &&
+         own.batch() == wanted.batch() &&
+         (own.lengths_to_check() == wanted.lengths_to_check().clamp_max(1)).all().item<bool>();
+}
+
+Jagged stretched(const Jagged& x, int64_t dim, const RaggednessPtr& lengths) {
+  const Along from(x, dim);
+  const Along to = from.resized(lengths);
+  return unwrap(
+      to.wrap(to.segments().spread(prim::to_padded(from.rows(), from.offsets(), 1, 0).squeeze(1))));
 }
 
 void check_batch(std::string_view op, const Tensor& dense, const SymInt& batch) {
@@ -36,9 +51,7 @@ Broadcast::Broadcast(std::string_view op, at::TensorList operands) : op_(op) {
       continue;
     }
     if (!structure_.raggedness || other.matrix ||
-        (other.dim == structure_.dim &&
-         !structure_.raggedness->known_same_lengths(*other.raggedness) &&
-         is_single(*structure_.raggedness))) {
+        (other.dim == structure_.dim && stretches_to(*structure_.raggedness, *other.raggedness))) {
       structure_ = other.packed();
     } else if (other.dim != structure_.dim) {
       const bool in_order = structure_.dim < other.dim;
@@ -46,6 +59,22 @@ Broadcast::Broadcast(std::string_view op, at::TensorList operands) : op_(op) {
       const Structure minor = in_order ? other : structure_;
       structure_ = Structure::of_matrix(RaggedMatrix::of(major.raggedness, minor.raggedness),
                                         major.dim, minor.dim);
+    }
+  }
+  if (structure_.matrix) {
+    std::ranges::for_each(operands, [&](const Tensor& operand) { stretch_matrix(operand); });
+  }
+}
+
+void Broadcast::stretch_matrix(const Tensor& operand) {
+  for (const int64_t d : is_jagged(operand) ? structure_of(operand).ragged_dims() : Dims()) {
+    const RaggednessPtr& lengths = structure_of(operand).along(d);
+    if (structure_.is_ragged(d) && stretches_to(*structure_.along(d), *lengths)) {
+      const auto along = [&](int64_t own) {
+        return own == d ? lengths->packed() : structure_.along(own);
+      };
+      structure_.matrix = RaggedMatrix::of(along(structure_.dim), along(structure_.minor_dim));
+      structure_.raggedness = structure_.matrix->cells();
     }
   }
 }
@@ -102,6 +131,13 @@ Tensor Broadcast::dense_values(const Tensor& given) const {
 }
 
 Tensor Broadcast::jagged_values(const Jagged& x) const {
+  if (x.structure.raggedness != structure_.raggedness) {
+    for (const int64_t d : x.structure.ragged_dims()) {
+      if (structure_.is_ragged(d) && stretches_to(*x.structure.along(d), *structure_.along(d))) {
+        return jagged_values(stretched(x, d, structure_.along(d)));
+      }
+    }
+  }
   if (structure_.matrix && !x.structure.matrix && structure_.is_ragged(x.dim())) {
     const bool major = x.dim() == structure_.dim;
     const int64_t other = major ? structure_.minor_dim : structure_.dim;
@@ -116,18 +152,9 @@ Tensor Broadcast::jagged_values(const Jagged& x) const {
         major ? structure_.matrix->spread_major(rows) : structure_.matrix->spread_minor(rows), 0,
         structure_.dim - 1);
   }
-  const Raggedness& wanted = *structure_.raggedness;
-  if (!structure_.matrix && !x.structure.matrix && x.dim() == structure_.dim) {
-    if (wanted.known_same_lengths(x.raggedness())) {
-      return x.values;
-    }
-    if (is_single(x.raggedness()) && x.batch() == wanted.batch() &&
-        (x.raggedness().lengths_to_check() >= wanted.lengths_to_check().clamp_max(1))
-            .all()
-            .item<bool>() &&
-        (x.raggedness().lengths_to_check() <= wanted.lengths_to_check()).all().item<bool>()) {
-      return spread(prim::to_padded(x.rows(), x.offsets(), 1, 0).squeeze(1));
-    }
+  if (!structure_.matrix && !x.structure.matrix && x.dim() == structure_.dim &&
+      structure_.raggedness->known_same_lengths(x.raggedness())) {
+    return x.values;
   }
   return values_as(op_, x, structure_);
 }

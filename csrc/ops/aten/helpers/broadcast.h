@@ -26,6 +26,8 @@ class Broadcast {
   Tensor per_sequence(const Tensor& dense) const;
 
  private:
+  // Takes the operand's lengths for a ragged dim that has so far had a single row.
+  void stretch_matrix(const Tensor& operand);
   Tensor dense_values(const Tensor& dense) const;
   Tensor jagged_values(const Jagged& x) const;
   Tensor spread(const Tensor& per_sequence) const;

@@ -1,5 +1,6 @@
 // Indexing by tensors.
 #include "ops/aten/engine/align.h"
+#include "ops/aten/engine/run_aligned.h"
 #include "ops/aten/engine/write.h"
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/broadcast.h"
@@ -326,16 +327,34 @@ Results index_put(Call& call) {
   return index_put_(call);
 }
 
+void require_not_negative(const Tensor& index) {
+  require(index >= 0, "index_select: an index must not be negative, but got {0}", {index},
+          Fault::Index);
+}
+
 Results index_select(Call& call, const Tensor& x, int64_t dim) {
   const Tensor index = call.tensor("index");
   TORCH_CHECK_INDEX(!is_jagged(index) && index.dim() <= 1,
                     "index_select: the index must be a dense vector, but got shape ",
                     index.sym_sizes());
-  require(index >= 0, "index_select: an index must not be negative, but got {0}", {index},
-          Fault::Index);
+  require_not_negative(index);
   Indices indices(dim + 1);
   indices[dim] = index.reshape(-1);
   return Indexing(x, indices).run();
+}
+
+Results index_select_by_any(Call& call) {
+  const Tensor index = call.tensor("index");
+  if (!has_hidden_batch(index) || index.dim() != 1 || call.tensor().dim() == 0) {
+    constexpr Facts kFacts{.handling = Handling::Aligned, .dims = "dim", .weights = "index"};
+    return run_aligned(call, kFacts, by_dim<index_select, index_select>);
+  }
+  TORCH_CHECK(index.scalar_type() == at::kLong || index.scalar_type() == at::kInt,
+              "index_select: the index must be int32 or int64, but got ", index.scalar_type());
+  require_not_negative(unwrap(index).values);
+  Indices indices(call.dim(call.tensor().dim()) + 1);
+  indices.back() = index;
+  return indexed(call.tensor(), indices);
 }
 
 // Each sequence's chosen elements, in order.
@@ -387,22 +406,18 @@ Results triangle(Call& call) {
   return x.masked_fill(kLower ? beyond > diagonal : beyond < diagonal, 0);
 }
 
-const RuleTable kRules("Indexing",
-                       {
-                           {"index.Tensor _unsafe_index", index, "KDD", kOwn},
-                           {"index_put", index_put, "KDD", kOwn},
-                           {"index_put_ _index_put_impl_", index_put_, "KDD", kOwn},
-                           {"index_select",
-                            by_dim<index_select, index_select>,
-                            "KDD",
-                            {.handling = Handling::Aligned, .dims = "dim", .weights = "index"}},
-                           {"masked_select", masked_select, "D", kAcrossBatch},
-                           {"masked_scatter", masked_scatter, "D", kAcrossBatch},
-                           {"nonzero argwhere", nonzero<false>, "C", kAcrossBatch},
-                           {"nonzero_numpy where.", nonzero<true>, "C", kAcrossBatch},
-                           {"tril", triangle<true>, "-CD", kOnMatrices},
-                           {"triu", triangle<false>, "-CD", kOnMatrices},
-                       });
+const RuleTable kRules("Indexing", {
+                                       {"index.Tensor _unsafe_index", index, "KDD", kOwn},
+                                       {"index_put", index_put, "KDD", kOwn},
+                                       {"index_put_ _index_put_impl_", index_put_, "KDD", kOwn},
+                                       {"index_select", index_select_by_any, "KDD", kOwn},
+                                       {"masked_select", masked_select, "D", kAcrossBatch},
+                                       {"masked_scatter", masked_scatter, "D", kAcrossBatch},
+                                       {"nonzero argwhere", nonzero<false>, "C", kAcrossBatch},
+                                       {"nonzero_numpy where.", nonzero<true>, "C", kAcrossBatch},
+                                       {"tril", triangle<true>, "-CD", kOnMatrices},
+                                       {"triu", triangle<false>, "-CD", kOnMatrices},
+                                   });
 
 } // namespace
 } // namespace jagged
