@@ -220,6 +220,16 @@ def test_a_mask_that_lowers_every_score(keys, low):
     torch.testing.assert_close(v.grad, torch.full_like(v, 2 / keys))
 
 
+@pytest.mark.parametrize(("keys", "key_heads"), [(200, 2), (200, 1), (400, 2), (600, 2)])
+def test_both_passes_round_scores_alike(keys, key_heads):
+    """Each product is 32 or a little more, by the order of the sum. So -1e9 takes 0 or 64 of it."""
+    row = torch.tensor([32.0] + [1e-6] * 63)
+    q, k, offsets = row.repeat(keys, 2, 1), torch.ones(keys, key_heads, 64), offsets_of([keys])
+    v, mask = torch.randn_like(k).requires_grad_(), torch.full((keys,), -1e9)
+    ops.attention(q, k, v, offsets, offsets, mask, scale=1).sum().backward()
+    torch.testing.assert_close(v.grad, torch.full_like(v, 2 / key_heads))
+
+
 @pytest.mark.parametrize("name", ["causal", "relative", "mask"])
 def test_batched_gradients(name):
     rows, offsets = learned(5, HEADS, 2), offsets_of([3, 2])
