@@ -40,6 +40,13 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/aten/*.cpp 
 add_library(torch_jagged SHARED ${sources} ${jagged_kernels_OBJECTS})
 target_compile_options(torch_jagged PRIVATE -O2)
 target_precompile_headers(torch_jagged PRIVATE csrc/core/torch.h)
+if(JAGGED_LINT)
+  # clang-tidy cannot make a precompiled header, but it makes and caches a module by itself.
+  file(CONFIGURE OUTPUT torch.modulemap
+       CONTENT "module torch_headers { header \"${PROJECT_SOURCE_DIR}/csrc/core/torch.h\" export * }\n")
+  target_compile_options(torch_jagged PRIVATE -fmodules -fno-implicit-module-maps
+    "-fmodule-map-file=${PROJECT_BINARY_DIR}/torch.modulemap" "-fmodules-cache-path=${PROJECT_BINARY_DIR}/modules")
+endif()
 target_link_libraries(torch_jagged PUBLIC torch::cpu)
 target_link_options(torch_jagged PRIVATE LINKER:--no-undefined)
 
