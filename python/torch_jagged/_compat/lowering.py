@@ -138,6 +138,7 @@ class _Lowering:
             if (
                 of_sizes
                 and is_operator
+                and node.target is not operator.setitem
                 and not node.users
                 and isinstance(_example(node), bool | None)
             ):

@@ -25,6 +25,8 @@ CASES = {
     "derived end": (lambda x: x[:, : x.size(1) - 1].sum(1) + x[:, : x.size(1) // 2].sum(1), True),
     "recurrence": (lambda x: recurrence(0.5, x), True),
     "float": (lambda x: x * (x.size(1) * 0.5) if x.size(1) < 1e4 else x, False),
+    "position": (lambda x: x[:, x.size(1) // 2], True),
+    "position in a table": (lambda x: x + torch.arange(9.0)[x.size(1) - 1], False),
     "truth": (lambda x: x + 1 if x.size(1) % 2 else x, False),
     "range": (lambda x: sum(x[:, i] for i in range(x.size(1))), False),
 }
@@ -36,6 +38,19 @@ def test_the_eager_answer(name):
     fast = compiled(function, fullgraph)
     for x in (batch(4, 4), batch(3, 3, 3), batch(6, 6)):
         torch.testing.assert_close(fast(x), function(x))
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+@pytest.mark.parametrize(
+    "statement",
+    ["t[:, j // 2 :] = 0", "t[:, :1] = j", "t[:, j - 1] = 0", "t[:, j // 2, 0] += 1", "t *= j"],
+)
+def test_a_write_that_uses_the_size(statement, compiler):
+    names = {}
+    exec(f"def function(x):\n t, j = x * 2, x.size(1)\n {statement}\n return t", names)
+    fast = torch.compile(names["function"], backend=compiler)
+    for x in (batch(3, 4), batch(6, 2, 5)):
+        torch.testing.assert_close(fast(x), names["function"](x))
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
