@@ -99,6 +99,20 @@ def test_float32_convolution(options, sizes, channels):
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(("size", "stride", "dilation"), [(1, 2, 1), (1, 1, 1), (3, 2, 2)])
+@pytest.mark.parametrize("heights", [(), (1,), (7,), (5, 6)], ids=str)
+def test_float32_convolution_along_one_ragged_dim(heights, size, stride, dilation):
+    kind = [nn.Conv1d, nn.Conv2d, nn.Conv3d][len(heights)]
+    layer = kind(8, 5, size, stride, size - 1, dilation)
+    batch = [torch.randn(8, *heights, n) for n in (5, 12, 9)]
+    results = layer(torch_jagged.collate(batch)).unbind(), [layer(x) for x in batch]
+    got, want = (
+        (list(own), torch.autograd.grad(sum(y.sin().mean() for y in own), list(layer.parameters())))
+        for own in results
+    )
+    torch.testing.assert_close(got, want)
+
+
 def test_batch_norm_counts_real_pixels_only():
     norm, batch = nn.BatchNorm2d(3).double(), images()
     twin = copy.deepcopy(norm)

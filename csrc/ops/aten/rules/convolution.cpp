@@ -8,40 +8,51 @@ namespace jagged {
 namespace {
 
 // oneDNN compiles code for each new shape, and nearly every batch has a tape of a new length. That
-// takes longer than a small tape needs as one matrix product.
-bool suits_product(Call& call, const Tensor& tape) {
+// takes longer than a small tape needs as one matrix product. Bad operands are left to the dense
+// op.
+bool suits_product(Call& call, const Tensor& tape, const Windows& windows) {
   constexpr int64_t kMostUnfolded = int64_t{1} << 21, kMostMultiplies = int64_t{1} << 27;
-  const Tensor weight = call.tensor(1);
-  const int64_t count = tape.dim() - 2;
-  if (!tape.is_cpu() || is_opaque(tape) || count > 2 || tape.scalar_type() != at::kFloat ||
-      !call["padding"].isList() || call["groups"].toSymInt() != 1 || weight.numel() == 0 ||
-      weight.size(1) != tape.size(1) || option(call, "dilation", count, 1) != Dims(count, 1)) {
+  const Tensor weight = call.tensor(1), bias = call.tensor("bias");
+  const auto is_served = [](const Tensor& x) {
+    return x.is_cpu() && !is_opaque(x) && x.scalar_type() == at::kFloat;
+  };
+  if (!is_served(tape) || !is_served(weight) || !call["padding"].isList() ||
+      call["groups"].toSymInt() != 1 || weight.numel() == 0 || weight.size(1) != tape.size(1) ||
+      (bias.defined() && !(is_served(bias) && bias.sizes() == weight.sizes().slice(0, 1)))) {
     return false;
   }
-  int64_t windows = 1;
-  for (int64_t i = 0; i < count; ++i) {
-    const int64_t room =
-        tape.size(i + 2) + 2 * option(call, "padding", count, 0)[i] - weight.size(i + 2);
-    windows *= room < 0 ? 0 : room / option(call, "stride", count, 1)[i] + 1;
+  int64_t most =
+      std::min(kMostUnfolded / (weight.numel() / weight.size(0)), kMostMultiplies / weight.numel());
+  for (int64_t d = 2; const Window& window : windows) {
+    const int64_t room = tape.size(d++) + 2 * window.before - window.span();
+    most = room < 0 ? 0 : most / (room / window.stride + 1);
   }
-  return windows > 0 && windows <= kMostUnfolded / (weight.numel() / weight.size(0)) &&
-         windows <= kMostMultiplies / weight.numel();
+  return most > 0;
 }
 
-Tensor as_product(Call& call, const Tensor& tape) {
-  const int64_t count = tape.dim() - 2;
-  const auto in_two_dims = [&](const Tensor& x) {
-    return (count == 1 ? x.unsqueeze(2) : x).contiguous(at::MemoryFormat::ChannelsLast);
-  };
-  const auto pair = [&](const char* name, int64_t neutral) {
-    const Dims given = option(call, name, count, neutral);
-    return Dims{count == 1 ? neutral : given.front(), given.back()};
-  };
-  const Tensor weight = in_two_dims(call.tensor(1));
-  const Tensor result =
-      at::thnn_conv2d(in_two_dims(tape), weight, weight.sizes().slice(2), call.get<Tensor>("bias"),
-                      pair("stride", 1), pair("padding", 0));
-  return count == 1 ? result.squeeze(2) : result;
+Tensor as_product(Call& call, const Tensor& tape, const Windows& windows) {
+  const int64_t count = std::ssize(windows);
+  Tensor cells = tape.squeeze(0).movedim(0, -1);
+  if (std::ranges::any_of(windows, &Window::before)) {
+    Dims amounts(2, 0);
+    for (int64_t d = count - 1; d >= 0; --d) {
+      amounts.append(2, windows[d].before);
+    }
+    cells = at::constant_pad_nd(cells, amounts);
+  }
+  // For each output, the cells in its window.
+  const at::IntArrayRef sides = cells.sizes().slice(0, count);
+  Tensor index = iota(c10::multiply_integers(sides), tape.device()).view(sides);
+  for (int64_t d = 0; const Window& window : windows) {
+    index = index.unfold(d++, window.span(), window.stride).slice(-1, 0, {}, window.dilation);
+  }
+  if (!std::ranges::all_of(windows, [](const Window& w) { return w.size * w.stride == 1; })) {
+    cells = cells.flatten(0, -2).index_select(0, index.flatten()).unflatten(0, index.sizes());
+  }
+  const Tensor weight = call.tensor(1).movedim(1, -1).flatten(1);
+  return at::linear(cells.flatten(count), weight, call.get<Tensor>("bias"))
+      .movedim(-1, 0)
+      .unsqueeze(0);
 }
 
 // The dense op, with the options that the call now has.
@@ -142,7 +153,8 @@ Results convolution(Call& call) {
   }
   return slide(call.name(), x, windows, 0, [&](const Tensor& tape, const Windows& own) {
     set_options(call, own);
-    return suits_product(call, tape) ? as_product(call, tape) : on_tape(call, tape, false);
+    return suits_product(call, tape, own) ? as_product(call, tape, own)
+                                          : on_tape(call, tape, false);
   });
 }
 
