@@ -4,6 +4,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/alignment.h>
 
 #include <deque>
 #include <mutex>
@@ -14,7 +15,20 @@ namespace {
 constexpr size_t kLeastBytes = size_t{1} << 20;
 constexpr size_t kMostKept = size_t{128} << 20;
 
+// A header before the data points to the block. So the data can be their own context, which
+// copy-on-write requires.
 struct Block {
+  static constexpr size_t kHeader = c10::gAlignment;
+
+  explicit Block(size_t room)
+      : memory(c10::GetCPUAllocator()->allocate(kHeader + room)), bytes(room) {
+    *static_cast<Block**>(memory.get()) = this;
+  }
+  void* data() const { return static_cast<char*>(memory.get()) + kHeader; }
+  static Block* of(void* data) {
+    return *reinterpret_cast<Block**>(static_cast<char*>(data) - kHeader);
+  }
+
   c10::DataPtr memory;
   size_t bytes;
 };
@@ -33,20 +47,14 @@ class Recycler final : public c10::Allocator {
     }
     std::unique_ptr<Block> block = take(bytes);
     if (!block) {
-      const size_t room = bytes + bytes / 4; // The next batch may be a little larger.
-      block = std::make_unique<Block>(c10::GetCPUAllocator()->allocate(room), room);
+      block = std::make_unique<Block>(bytes + bytes / 4); // The next batch may be a little larger.
     }
-    void* const data = block->memory.get();
-    return {data, block.release(), keep, at::kCPU};
+    void* const data = block.release()->data();
+    return {data, data, keep, at::kCPU};
   }
 
   void copy_data(void* to, const void* from, size_t count) const override {
     default_copy_data(to, from, count);
-  }
-
-  // Lets copy-on-write share such memory.
-  bool is_simple_data_ptr(const c10::DataPtr& data) const override {
-    return data.get_deleter() == keep || Allocator::is_simple_data_ptr(data);
   }
 
  private:
@@ -71,8 +79,8 @@ class Recycler final : public c10::Allocator {
     return block;
   }
 
-  static void keep(void* context) {
-    std::unique_ptr<Block> block(static_cast<Block*>(context));
+  static void keep(void* data) {
+    std::unique_ptr<Block> block(Block::of(data));
     Recycler& self = get();
     if (const std::unique_lock lock(self.mutex_, std::try_to_lock); lock) {
       self.bytes_ += block->bytes;

@@ -147,6 +147,8 @@ def test_large_results_do_not_share_memory_while_they_live():
     for _ in range(3):
         results((-rows).unbind())
     assert all(map(torch.equal, first, copies))
+    torch._lazy_clone(first[2]).zero_()
+    assert torch.equal(first[2].add_(0), copies[2])
     assert torch.equal(first[1].resize_(9000, 2, 64)[:4096], copies[1])
 
 
