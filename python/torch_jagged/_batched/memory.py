@@ -25,12 +25,11 @@ class Memory:
     is_new: bool = True
     changes_large_tensors: bool = True
     dead_ends: dict[frozenset[Branch], str] = field(default_factory=dict)
-    # Branches that were held against the loop, each with how telling its batch was.
-    checked: dict[Branch | None, int] = field(default_factory=dict)
+    # Branches that were held against the loop, each with how telling its batch was. Where the
+    # batch size matters, they are paired with it.
+    checked: dict[Branch | tuple[Branch | None, int] | None, int] = field(default_factory=dict)
     checked_edges: set[int] = field(default_factory=set)
-    # Batch sizes at which a dim was taken for the batch by its size alone: those where that proved
-    # right, each with how telling its batch was, and those where it proved wrong.
-    checked_sizes: dict[int, int] = field(default_factory=dict)
+    # Batch sizes at which a dim was wrongly taken for the batch.
     misleading_sizes: set[int] = field(default_factory=set)
     groups_are_right: bool | None = None
     layouts: dict[Path, Layout] = field(default_factory=dict)

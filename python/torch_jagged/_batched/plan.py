@@ -14,6 +14,7 @@ from .check import Check
 from .memory import History
 from .results import Misuse, Share
 from .runs import Part, Runs
+from .state import Snapshot
 
 # Dense code would meet these too.
 _FINAL = (Warning, MemoryError, torch.OutOfMemoryError, StopRecomputation, Misuse)
@@ -21,6 +22,9 @@ _FINAL = (Warning, MemoryError, torch.OutOfMemoryError, StopRecomputation, Misus
 
 class _CoincidenceError(Exception):
     """The function is right, but not with so many sequences: one of its dims has that size too."""
+
+    def __str__(self) -> str:
+        return f"on a jagged batch of {self.args[0]} its result differs from the loop's"
 
 
 def _grouped(rows: Rows, keys: Iterable[Hashable]) -> list[Rows]:
@@ -79,9 +83,11 @@ class Plan:
                 self.memory.note_split(split.place, self._sizes(rows), answers)
                 return [], _grouped(rows, answers)
             cause = "it compares the sizes of another batch than that of its arguments"
-        except _CoincidenceError:
+        except _CoincidenceError as error:
             self.memory.misleading_sizes.add(len(rows))
-            return [], _unlike(rows)
+            if self.takes_shortcuts:
+                return [], _unlike(rows)
+            cause, trail = str(error), None
         except DeadEnd as end:
             cause = end.cause
         except _FINAL:
@@ -105,35 +111,37 @@ class Plan:
             has_guessed = _C.forced_guesses() > earlier_guesses
             before.drop_ragged_caches()
             trail.avoid(self.memory.dead_ends)
-            branches = [None, *trail.taken]
-            least = min(self.memory.checked.get(branch, 0) for branch in branches)
-            # One sequence shows less than several, and equal lengths less than different ones.
-            strength = min(len(rows), 2) + (len(set(self._sizes(rows))) > 1)
-            # Code often treats the lengths 0 and 1 apart, by means that show no branch.
-            edges = {n for sizes in self._sizes(rows) for n in sizes if n in (0, 1)}
-            if has_guessed:
-                least = min(least, self.memory.checked_sizes.get(len(rows), 0))
-            if least < strength or not edges <= self.memory.checked_edges:
-                if where := Check(self.runs, Form.PACKED, before).difference(part):
-                    # A fault that remains with one sequence less has another cause.
-                    if (
-                        has_guessed
-                        and len(rows) > 1
-                        and len(rows) + 1 not in self.memory.misleading_sizes
-                    ):
-                        raise _CoincidenceError
-                    raise DeadEnd(
-                        f"on a jagged batch {where} differs from that of each sequence alone"
-                        + self.arguments.advice()
-                    )
-                if has_guessed:
-                    sizes = self.memory.checked_sizes
-                    sizes[len(rows)] = max(strength, sizes.get(len(rows), 0))
-                self.memory.checked_edges |= edges
-                self.memory.checked |= {
-                    b: max(strength, self.memory.checked.get(b, 0)) for b in branches
-                }
+            self._check(part, trail, before, has_guessed)
             return part
+
+    def _check(self, part: Part, trail: Trail, before: Snapshot, has_guessed: bool) -> None:
+        """Holds a packed run against the loop, unless one like it has been.
+
+        `has_guessed` says that a dim was taken for the batch by its size alone.
+        """
+        memory, sizes, count = self.memory, self._sizes(part.rows), len(part.rows)
+        if has_guessed and count in memory.misleading_sizes:
+            raise _CoincidenceError(count)
+        branches = [None, *trail.taken]
+        keys = [*branches, *((branch, count) for branch in branches if has_guessed)]
+        # One sequence shows less than several, and equal lengths less than different ones.
+        strength = min(count, 2) + (len(set(sizes)) > 1)
+        # Code often treats the lengths 0 and 1 apart, by means that show no branch.
+        edges = {n for own in sizes for n in own if n in (0, 1)}
+        least = min(memory.checked.get(key, 0) for key in keys)
+        if least >= strength and edges <= memory.checked_edges:
+            return
+        if where := Check(self.runs, Form.PACKED, before).difference(part):
+            # A fault that remains with one sequence less has another cause.
+            is_explained = not self.takes_shortcuts or count + 1 not in memory.misleading_sizes
+            if has_guessed and count > 1 and is_explained:
+                raise _CoincidenceError(count)
+            raise DeadEnd(
+                f"on a jagged batch {where} differs from that of each sequence alone"
+                + self.arguments.advice()
+            )
+        memory.checked_edges |= edges
+        memory.checked |= {key: max(strength, memory.checked.get(key, 0)) for key in keys}
 
     def _dense(self, rows: Rows) -> list[Part]:
         if len(rows) > 1 and self.takes_shortcuts and self.memory.groups_are_right is not False:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import io
 import pickle
 import warnings
@@ -87,6 +88,23 @@ def test_equal_lengths_do_not_vouch_for_their_batch_size():
     function = batched(COINCIDENCES["features"])
     for lengths in [(5, 11, 2), (3, 3, 3, 3), (5, 11, 2, 8)]:
         check(function, sequences(4, lengths=lengths))
+
+
+def test_one_branch_does_not_vouch_for_another_at_its_batch_size():
+    features = COINCIDENCES["features"]
+    function = batched(lambda x: features(x) if x.size(1) > 3 else x.sum(1) / x.size(1))
+    for lengths in [(6, 7, 7), (2, 2, 3, 3), (8, 8, 7, 7)]:
+        check(function, sequences(4, lengths=lengths))
+
+
+def test_a_checkpoint_repeats_its_way_around_a_coincidence():
+    function = batched(lambda x: COINCIDENCES["sum"](x) * torch.ones(3, x.size(1)).sum())
+    checkpointed = functools.partial(checkpoint, function, use_reentrant=False)
+    with pytest.warns(FallbackWarning, match="on a jagged batch of 4 its result differs"):
+        check(checkpointed, sequences(4, lengths=(1, 8, 5, 6)))
+    check(checkpointed, sequences(4, lengths=(2, 5)))
+    with pytest.warns(FallbackWarning, match="on a jagged batch of 3 its result differs"):
+        check(checkpointed, sequences(4, lengths=(4, 2, 3)))
 
 
 def test_a_dim_that_is_taken_for_the_batch_is_checked_once_for_each_size():
