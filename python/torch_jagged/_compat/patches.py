@@ -164,8 +164,8 @@ _TAKE_A_NUMBER = [
         "adaptive_avg_pool1d as_tensor bartlett_window blackman_window clamp clip eye full "
         "full_like hamming_window hann_window kaiser_window linspace logspace narrow randint "
         "randperm scalar_tensor tensor tril_indices triu_indices avg_pool1d max_pool1d max_pool2d "
-        "max_pool3d adaptive_max_pool1d istft roll",
-        "clamp clamp_ clip clip_ narrow new_full roll",
+        "max_pool3d adaptive_max_pool1d istft roll select",
+        "clamp clamp_ clip clip_ narrow new_full roll select",
     ),
     *(
         getattr(vars(torch._C)["_fft"], f"fft_{name}")

@@ -138,6 +138,9 @@ def _on_dense(name: str, func: Operation, args: Arguments, kwargs: Options) -> A
         return _make(name[4:], rest, {"dtype": dense.dtype, "device": dense.device} | kwargs)
     if name == "slice":  # as torch.export spells table[:j]
         return sliced(dense, {rest[0] % dense.dim(): slice(*rest[1:])})
+    if name == "select":  # as Dynamo spells table[j]
+        named = dict(zip(("dim", "index"), rest, strict=False)) | kwargs
+        return at_ragged_position(dense.movedim(named["dim"], 0), named["index"])
     if name == "as_strided":
         return _ops._as_strided(*args)
     builders: dict[str, Operation] = {"repeat": _repeat, "tile": _tile, "unflatten": _unflatten}

@@ -59,24 +59,34 @@ def has_ragged_position(index: Any) -> bool:
     return any(isinstance(part, RaggedNumber) for part in parts)
 
 
-def at_ragged_position(tensor: Tensor, index: Any) -> Tensor:
+def _as_slice(position: RaggedNumber, size: int) -> slice:
+    if not isinstance(position, RaggedSize):
+        raise TypeError(f"an index must be an integer, but got {position}")
+    for i, own in enumerate(position.each()):
+        if not -size <= own < size:
+            raise IndexError(
+                f"index {own} of sequence {i} is out of bounds for a dim of size {size}"
+            )
+    return slice(position % size, position % size + 1)
+
+
+def at_ragged_position(tensor: Tensor, index: Any) -> Any:
     """`x[:, j // 2]`. As for any number in an index, the position is taken before the rest."""
+    if not tensor.is_nested:
+        return get_item(tensor, index)
     parts = index if isinstance(index, tuple) else (index,)
     place = next(i for i, part in enumerate(parts) if isinstance(part, RaggedNumber))
     position, before, after = parts[place], parts[:place], parts[place + 1 :]
-    if not isinstance(position, RaggedSize):
-        raise TypeError(f"an index must be an integer, but got {position}")
     if sum(map(_dims_taken, parts)) > tensor.dim():
         raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
     if any(part is Ellipsis for part in before):
         dim = tensor.dim() - 1 - sum(map(_dims_taken, after))
     else:
         dim = sum(map(_dims_taken, before))
-    if isinstance(tensor.size(dim), RaggedSize):
+    if isinstance(tensor.size(dim), RaggedSize) and isinstance(position, RaggedSize):
         taken = tensor.select(dim, position)
     else:
-        taken = picked(tensor, {dim: torch.arange(position, position + 1)})
-        taken = taken.select(dim, 0)
+        taken = tensor[(*[_ALL] * dim, _as_slice(position, tensor.size(dim)))].select(dim, 0)
     rest = (*before, *after)
     return at_ragged_position(taken, rest) if has_ragged_position(rest) else taken[rest]
 
@@ -106,6 +116,9 @@ def get_item(tensor: Tensor, index: Any) -> Any:
             else:
                 before[dim] = part
             rest.append(_ALL)
+        elif isinstance(part, RaggedNumber):
+            ragged[dim] = _as_slice(part, tensor.size(dim))
+            rest.append(0)
         elif type(part) is int and -tensor.size(dim) <= part < tensor.size(dim):
             before[dim] = slice(part, part + 1 or None)
             rest.append(0)

@@ -94,3 +94,22 @@ def test_slicing_in_a_loop_frees_the_earlier_slices(mode):
         assert [storage.expired() for storage in storages] == [True] * 19 + [False]
         x.zero_()
         assert (root == 0).sum((1, 2)).tolist() == [20, 40]
+
+
+@pytest.mark.parametrize(
+    ("statement", "error", "message"),
+    [
+        ("table[j].zero_()", RuntimeError, "it is a copy"),
+        ("table[j, 0] = 0", (TypeError, RuntimeError), "batched"),
+        ("table[j + 5]", IndexError, "index 10 of sequence 1 is out of bounds"),
+        ("x[:, j] = 0", IndexError, "out of bounds"),
+        ("x[:, j / 2] = 0", TypeError, "must be an integer"),
+        ("x[j % 3] = 0", IndexError, "batch dim must be one number"),
+    ],
+)
+def test_a_bad_ragged_position_changes_nothing(statement, error, message):
+    x, table = jagged([torch.ones(n, 6) for n in (3, 5, 2)]), torch.ones(9, 6)
+    with pytest.raises(error, match=message):
+        exec(statement, {"x": x, "table": table, "j": x.size(1)})
+    assert x.eq(1).all()
+    assert table.eq(1).all()

@@ -134,9 +134,7 @@ x[:, torch.arange(j).flip(0)] ; x * (j + 1) ** -0.5 ; x / (j + torch.tensor(3)) 
 x.masked_fill(y > 0, j) ; torch.where(x > 0, x, j) ; torch.full_like(i, j)
 s * torch.hann_window(j) ; x.mT.index_select(2, torch.arange(0, j, 1.5).long())
 x + w.index_select(0, torch.arange(j))
-h(x).transpose(0, 1).reshape(2, -1, 3).sin().reshape(2, len(x), j, 3).transpose(0, 1)
-x.unflatten(2, (3, 2)).permute(3, 2, 0, 1).reshape(2, 3, len(x) * j).view(2, 3, len(x), j).movedim(2, 0)
-h(x).reshape(1, len(x) * 2, j, 3).reshape(1, -1, 3).cos().reshape(1, len(x) * 2, j, 3).view(len(x), 2, j, 3)
+h(x).reshape(1, len(x) * 2, j, 3).reshape(1, -1, 3).cos().view(1, len(x) * 2, j, 3).view(h(x).shape)
 p * torch.meshgrid(torch.arange(j), torch.arange(k), indexing="ij")[1]
 """)
 
@@ -152,7 +150,8 @@ sdpa(m, x, y, (m @ x.mT).detach()) ; sdpa(x, y, y, torch.ones(j, j, dtype=torch.
 # These need two rows or more in every sequence.
 NEED_ROWS = lines("""
 x[:, j - 1] ; h(x)[..., j // 2, 1:] ; x[:, None, -j, [0, 2]] ; p[:, j - 1, k // 2] ; x + w[j - 1]
-c[:, j % 6] ; x * w[None, j - 2, :1] ; p[:, :1] * p[..., :1]
+c[:, j % 6] ; x[..., j % 6] ; x * w.view(3, 3, 6)[0, j % 3] ; x + w.view(3, 3, 6)[:1, -1 - j % 3]
+x * w[j - 1, k % 6] ; x + w.T.select(1, j - 1) ; x * w[None, j - 2, :1] ; p[:, :1] * p[..., :1]
 x[:, 0] ; x[:, -1] ; x.select(1, j - 1) ; h(x)[:, :, 1] ; x[:, [1, -1]]
 h(x)[:, :, torch.tensor([[0], [1]])] ; x.narrow(1, -2, 2) ; x - x[:, :1] ; x[:, :1].squeeze(1)
 torch.masked.median(x, 1, mask=x > x[:, :1] - 1)
@@ -222,7 +221,7 @@ t[s > 0] = w[0] ; t[...] = y ; t[:, 1:] += y[:, 1:] ; t[:, 0] *= c ; t[:, 1:, :2
 t[:, :-1][:, 1:].neg_() ; t[:, None, 0] = c[:, None] ; t.narrow(1, 0, 1).add_(1)
 t[y > 0] = j ; t[:, torch.arange(j).flip(0)] = y ; torch._foreach_mul_([t], [y])
 t.split([1, j - 1], 1)[1].detach().mul_(2) ; t[:, j // 2] = c ; t[:, -j, :2] = j ; t[:, j - 1] *= 2
-t.sub_(y[:, :1])
+t.sub_(y[:, :1]) ; t[..., j % 6].zero_() ; t[..., j % 6] = s
 """)
 
 FAMILIES = {

@@ -345,16 +345,19 @@ Results index_select(Call& call, const Tensor& x, int64_t dim) {
 
 Results index_select_by_any(Call& call) {
   const Tensor index = call.tensor("index");
-  if (!has_hidden_batch(index) || index.dim() != 1 || call.tensor().dim() == 0) {
+  const Tensor self = call.tensor();
+  // In table[:, index], the table's first dim could be taken for the batch.
+  if (!has_hidden_batch(index) || index.dim() != 1 || self.dim() == 0 ||
+      (!is_jagged(self) && call.dim(self.dim()) > 0)) {
     constexpr Facts kFacts{.handling = Handling::Aligned, .dims = "dim", .weights = "index"};
     return run_aligned(call, kFacts, by_dim<index_select, index_select>);
   }
   TORCH_CHECK(index.scalar_type() == at::kLong || index.scalar_type() == at::kInt,
               "index_select: the index must be int32 or int64, but got ", index.scalar_type());
   require_not_negative(unwrap(index).values);
-  Indices indices(call.dim(call.tensor().dim()) + 1);
+  Indices indices(call.dim(self.dim()) + 1);
   indices.back() = index;
-  return indexed(call.tensor(), indices);
+  return indexed(self, indices);
 }
 
 // Each sequence's chosen elements, in order.

@@ -373,59 +373,24 @@ std::optional<BatchPosition> kept_position(const Tensor& self, SymIntArrayRef si
   return std::nullopt;
 }
 
-// The two functions below turn (heads, B, j, D) into a dense (heads, rows, D), and back. The dims
-// before the batch go to the end, where they do not affect the order of the rows.
-
-bool merges_batch_with_rows(const Tensor& self, SymIntArrayRef sizes) {
-  const int64_t dim = position_of(self).dim();
-  const SymIntArrayRef leading = self.sym_sizes().slice(0, dim);
-  return dim < std::ssize(sizes) && !any_ragged(leading) &&
-         same_sizes(sizes.slice(0, dim), leading) &&
-         (is_inferred(sizes[dim]) || is_ragged(sizes[dim])) && !any_ragged(sizes.slice(dim + 1));
-}
-
-Tensor merged_with_rows(const Tensor& self, SymIntArrayRef sizes) {
-  const int64_t dim = position_of(self).dim();
-  const SymIntArrayRef leading = sizes.slice(0, dim);
-  const Tensor x = batch_first(self).flatten(1, dim).movedim(1, -1);
-  const ReplayViews replay;
-  return reshaped(x, concat(sizes.slice(dim), {product(leading)}), false)
-      .movedim(-1, 0)
-      .unflatten_symint(0, leading)
-      .contiguous();
-}
-
-std::optional<Tensor> split_from_rows(const Tensor& dense, SymIntArrayRef sizes) {
-  const int64_t dim = std::ranges::find_if(sizes, is_ragged) - sizes.begin() - 1;
-  if (dim < 1 || dim + 1 == std::ssize(sizes) || dim >= dense.dim() ||
-      any_ragged(sizes.slice(dim + 2)) ||
-      !same_sizes(sizes.slice(0, dim), dense.sym_sizes().slice(0, dim))) {
-    return std::nullopt;
+// Whether the sizes are (1, B * heads, ...). Sequences of one length may instead be the heads of a
+// batch of one.
+bool folds_heads_after_one(SymIntArrayRef sizes) {
+  const auto* ragged = std::ranges::find_if(sizes, is_ragged);
+  if (ragged == sizes.end() || ragged < sizes.begin() + 2 || !is_one(sizes[0])) {
+    return false;
   }
-  const RaggednessPtr lengths = raggedness_of(sizes[dim + 1])->packed();
-  // With equal lengths, a first dim of the batch's size may well be the batch.
-  if ((is_number(sizes[0], lengths->batch()) &&
-       (lengths->opaque() || lengths->known_uniform(lengths->facts().longest))) ||
-      !known_equal(dense.sym_size(dim) * lengths->batch(), sizes[dim] * lengths->row_count()) ||
-      !known_equal(sizes[dim] % lengths->batch().max(1), 0)) {
-    return std::nullopt;
-  }
-  const SymIntArrayRef leading = sizes.slice(0, dim);
-  const ReplayViews replay;
-  const Tensor x = reshaped(dense.flatten(0, dim - 1).movedim(0, -1),
-                            concat(sizes.slice(dim), {product(leading)}), false);
-  return with_batch_at(x.movedim(-1, 1).unflatten_symint(1, leading), BatchPosition::at(dim));
+  const RaggednessPtr lengths = raggedness_of(*ragged);
+  return !lengths->opaque() && lengths->facts().shortest != lengths->facts().longest &&
+         sizes[1] > lengths->batch() && sizes[1] % lengths->batch() == 0;
 }
 
 // In view(1, B, j), the batch dim comes after the ones.
 Tensor reshape_dense(const Tensor& dense, SymIntArrayRef sizes) {
-  if (std::optional<Tensor> split = split_from_rows(dense, sizes)) {
-    return *std::move(split);
-  }
   const auto* ragged = std::ranges::find_if(sizes, is_ragged);
   const auto* batch = std::ranges::find_if_not(sizes, is_one);
   if (batch == sizes.begin() || batch >= ragged || ragged == sizes.end() ||
-      !is_number(*batch, raggedness_of(*ragged)->batch())) {
+      !(is_number(*batch, raggedness_of(*ragged)->batch()) || folds_heads_after_one(sizes))) {
     return reshaped(dense, sizes, false);
   }
   const BatchPosition position = BatchPosition::at(batch - sizes.begin());
@@ -443,10 +408,7 @@ Tensor reshaped_anywhere(const Tensor& self, SymIntArrayRef sizes, bool must_vie
     const bool gains_ones = any_ragged(sizes) && is_number(sizes[0], 1) && !lengths.opaque() &&
                             lengths.facts().shortest != lengths.facts().longest;
     const auto kept = !own.is_first() || gains_ones ? kept_position(self, sizes) : std::nullopt;
-    // As in view(1, B * heads, j, D).
-    if (!kept && gains_ones && own.is_first() && !is_ragged(sizes[1]) && sizes[1] > batch &&
-        sizes[1] % batch == 0 &&
-        raggedness_of(*std::ranges::find_if(sizes, is_ragged))->batch() != 1) {
+    if (!kept && own.is_first() && folds_heads_after_one(sizes)) {
       const ReplayViews replay;
       return reshaped(self, sizes.slice(1), must_view).unsqueeze(0);
     }
@@ -457,9 +419,6 @@ Tensor reshaped_anywhere(const Tensor& self, SymIntArrayRef sizes, bool must_vie
       if (!own.is_first() && std::ranges::all_of(leading, is_one) &&
           !(lengths.opaque() && any_ragged(sizes))) {
         return reshaped_anywhere(batch_first(self), sizes, must_view);
-      }
-      if (!own.is_first() && merges_batch_with_rows(self, sizes)) {
-        return merged_with_rows(self, sizes);
       }
       TORCH_CHECK_NOT_IMPLEMENTED(own.is_first(), "reshape: a batch in dim ", own.dim(),
                                   " must stay a dim of its own, but got sizes ", sizes,

@@ -125,6 +125,12 @@ Results slice_regular(Call& call, const Tensor& x, int64_t dim) {
 }
 
 Results slice_batch(Call& call, const Tensor& x, int64_t) {
+  for (const char* name : {"start", "end"}) {
+    const SymInt bound = call.get<SymInt>(name).value_or(0);
+    TORCH_CHECK_INDEX(
+        !is_ragged(bound),
+        "slice: a position in the batch dim must be one number, but got the ragged size ", bound);
+  }
   const SymInt batch = x.sym_size(0);
   const auto within = [&](const SymInt& bound) {
     return known_equal(bound, std::numeric_limits<int64_t>::max()) ? batch
