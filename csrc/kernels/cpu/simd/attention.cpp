@@ -26,6 +26,10 @@ class Worker {
 
   // Asks for what a later task will read and write, during the next call of run().
   void look_ahead(const Task& task, int64_t head) {
+    ahead_.clear();
+    if (task.query.size() <= Lookahead::kTiny) {
+      return;
+    }
     const Sequence<T> sequence(problem_, task.sequence);
     const int64_t key_head = head / (problem_.heads / problem_.key_heads);
     const Range seen{0, std::max<int64_t>(sequence.visible(task.query).end, 0)};
@@ -33,7 +37,6 @@ class Worker {
     const auto own_rows = [&](const Heads& all) {
       return sequence.query_rows(all, head).from(task.query.begin);
     };
-    ahead_.clear();
     ahead_.add(own_rows(problem_.query), task.query.size(), problem_.head_size);
     ahead_.add(sequence.key_rows(problem_.key, key_head), keys, problem_.head_size);
     ahead_.add(sequence.key_rows(problem_.value, key_head), keys, problem_.value_size);

@@ -37,8 +37,11 @@ class Worker {
 
   // Asks for what a later task will read and write, during the next call of run().
   void look_ahead(const Task& task, int64_t head) {
-    const Sequence<T> sequence(problem_, task.sequence);
     ahead_.clear();
+    if (task.query.size() <= Lookahead::kTiny) {
+      return;
+    }
+    const Sequence<T> sequence(problem_, task.sequence);
     if (!is_short(problem_, sequence)) {
       return;
     }

@@ -64,7 +64,7 @@ C10_ALWAYS_INLINE V joined(const V& first, const V& second) {
 }
 
 // Up to a column's worth of rows. For each pair of features, it has a vector for each half.
-const float* as_lanes(Tile<const float> rows, int64_t count, int64_t size, float scale,
+const float* as_lanes(const Tile<const float>& rows, int64_t count, int64_t size, float scale,
                       Scratch<float>& scratch) {
   static constexpr std::array<float, kWidth> kZeros{};
   float* const lanes = scratch.tile(size, kWidth).data;
@@ -147,7 +147,7 @@ Range keys_of(const ShortHead& head, int64_t first, int64_t count) {
 
 // For a block of queries, the sum of the rows that they see, each times its entry in a column.
 C10_NOINLINE void mix(const ShortHead& head, int64_t first, const float* column,
-                      Tile<const float> rows, int64_t size, Tile<float> target,
+                      const Tile<const float>& rows, int64_t size, const Tile<float>& target,
                       const float* factors, Lookahead& ahead) {
   const Range seen = keys_of(head, first, kRows);
   const int64_t count = head.queries - first;
@@ -392,8 +392,8 @@ void ShortAttention::backward(const ShortHead& given, const ShortGradients& give
   }
 
   // For a block of keys, the sum of the rows of the queries that see them.
-  const auto collect = [&](int64_t key, Tile<float> tile, Tile<const float> rows, int64_t size,
-                           Tile<float> target, float factor) {
+  const auto collect = [&](int64_t key, const Tile<float>& tile, const Tile<const float>& rows,
+                           int64_t size, const Tile<float>& target, float factor) {
     const int64_t last = std::min(key + kRows, head.keys) - 1;
     const Range seeing{std::max<int64_t>(key - head.window.end + 1, 0),
                        std::min(last - head.window.begin + 1, head.queries)};

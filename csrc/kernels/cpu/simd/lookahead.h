@@ -15,8 +15,11 @@ class Lookahead {
  public:
   // Each request is for two cache lines.
   static constexpr int64_t kBytes = 128;
+  // Sequences up to this long keep their order. Where they are many, the hardware can follow them.
+  static constexpr int64_t kTiny = 8;
 
-  // A loop works on a copy, which stays in a register, and hands it back afterwards.
+  // A loop works on a copy, which stays in a register, and hands it back afterwards. The last
+  // address is asked for again and again, so it is one that no other thread uses.
   struct Cursor {
     const char* const* next;
     const char* const* last;
@@ -33,8 +36,8 @@ class Lookahead {
   Lookahead& operator=(const Lookahead&) = delete;
 
   void clear() {
-    addresses_[0] = reinterpret_cast<const char*>(this);
-    cursor = {addresses_.data(), addresses_.data()};
+    cursor.next = addresses_.data();
+    end_at(0);
   }
 
   // Rows beyond the capacity are left out: they would be gone from the cache before their turn.
@@ -42,20 +45,28 @@ class Lookahead {
   void add(Tile<const T> rows, int64_t count, int64_t width) {
     const int64_t parts = ceil_div(width * int64_t{sizeof(T)}, kBytes);
     int64_t last = cursor.last - addresses_.data();
-    count = std::min(count, (kCapacity - 1 - last) / std::max<int64_t>(parts, 1));
+    if (last + count * parts >= kCapacity) {
+      count = (kCapacity - 1 - last) / parts;
+    }
     for (int64_t part = 0; part < parts; ++part, last += count) {
       const char* address = reinterpret_cast<const char*>(rows.data) + part * kBytes;
-      for (int64_t r = 1; r <= count; ++r, address += rows.row_stride * sizeof(T)) {
+      for (int64_t r = 0; r < count; ++r, address += rows.row_stride * sizeof(T)) {
         addresses_[last + r] = address;
       }
     }
-    cursor.last = &addresses_[last];
+    end_at(last);
   }
 
   Cursor cursor{};
 
  private:
   static constexpr int64_t kCapacity = 2048;
+
+  void end_at(int64_t last) {
+    addresses_[last] = reinterpret_cast<const char*>(this);
+    cursor.last = &addresses_[last];
+  }
+
   std::array<const char*, kCapacity> addresses_;
 };
 
@@ -64,7 +75,8 @@ class Lookahead {
 inline std::vector<int64_t> longest_first(const int64_t* offsets, int64_t batch) {
   constexpr int64_t kClasses = 64, kStep = 4;
   const auto class_of = [&](int64_t i) {
-    return std::max<int64_t>(kClasses - 1 - ceil_div(offsets[i + 1] - offsets[i], kStep), 0);
+    const int64_t length = std::max(offsets[i + 1] - offsets[i], Lookahead::kTiny);
+    return std::max<int64_t>(kClasses - ceil_div(length, kStep), 0);
   };
   std::array<int64_t, kClasses> places{};
   for (int64_t i = 0; i < batch; ++i) {
