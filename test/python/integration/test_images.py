@@ -113,6 +113,14 @@ def test_float32_convolution_along_one_ragged_dim(heights, size, stride, dilatio
     torch.testing.assert_close(got, want)
 
 
+def test_autocast_treats_a_small_convolution_as_it_does_a_dense_one():
+    batch, weight = [torch.randn(3, 5), torch.randn(3, 8)], torch.randn(4, 3, 2)
+    options = (None, [1], [0], [1], False, [0], 1)
+    with torch.autocast("cpu"):
+        got = torch.convolution(torch_jagged.collate(batch), weight, *options)
+        torch.testing.assert_close(got[1], torch.convolution(batch[1][None], weight, *options)[0])
+
+
 def test_batch_norm_counts_real_pixels_only():
     norm, batch = nn.BatchNorm2d(3).double(), images()
     twin = copy.deepcopy(norm)

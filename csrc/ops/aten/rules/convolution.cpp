@@ -31,6 +31,7 @@ bool suits_product(Call& call, const Tensor& tape, const Windows& windows) {
 }
 
 Tensor as_product(Call& call, const Tensor& tape, const Windows& windows) {
+  const c10::impl::ExcludeDispatchKeyGuard keeps_dtype(c10::autocast_dispatch_keyset);
   const int64_t count = std::ssize(windows);
   Tensor cells = tape.squeeze(0).movedim(0, -1);
   if (std::ranges::any_of(windows, &Window::before)) {
