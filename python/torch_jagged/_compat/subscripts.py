@@ -126,4 +126,16 @@ def get_item(tensor: Tensor, index: Any) -> Any:
             rest.append(part)
         dim += spare if part is Ellipsis else _dims_taken(part)
     result = _C.mark_as_slice(sliced(tensor[tuple(before)], ragged))
+    # Without its ragged dim the result would be dense, so the doubt could not wait.
+    if (
+        has_ragged_position(parts)
+        and result.is_nested
+        and _C.is_undecided(result)
+        and len(result) > 1
+    ):
+        raise IndexError(
+            f"a ragged size is an index into a dense tensor of shape {tuple(tensor.shape)}, and it "
+            f"is unclear whether a dim of size {len(result)} is the batch. Use gather for a batch, "
+            "or table[None][:, ...] for a table"
+        )
     return result if all(part is _ALL or part is Ellipsis for part in rest) else result[tuple(rest)]

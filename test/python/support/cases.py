@@ -133,7 +133,7 @@ s + torch.linspace(-1, 1, j) ; s * torch.arange(j - 1, -1, -1) ; s * torch.arang
 x[:, torch.arange(j).flip(0)] ; x * (j + 1) ** -0.5 ; x / (j + torch.tensor(3)) ; x.clamp(max=j / 4)
 x.masked_fill(y > 0, j) ; torch.where(x > 0, x, j) ; torch.full_like(i, j)
 s * torch.hann_window(j) ; x.mT.index_select(2, torch.arange(0, j, 1.5).long())
-x + w.index_select(0, torch.arange(j))
+x + w.index_select(0, torch.arange(j)) ; s * c.index_select(1, torch.arange(j) % 6)
 h(x).reshape(1, len(x) * 2, j, 3).reshape(1, -1, 3).cos().view(1, len(x) * 2, j, 3).view(h(x).shape)
 p * torch.meshgrid(torch.arange(j), torch.arange(k), indexing="ij")[1]
 """)
@@ -150,8 +150,9 @@ sdpa(m, x, y, (m @ x.mT).detach()) ; sdpa(x, y, y, torch.ones(j, j, dtype=torch.
 # These need two rows or more in every sequence.
 NEED_ROWS = lines("""
 x[:, j - 1] ; h(x)[..., j // 2, 1:] ; x[:, None, -j, [0, 2]] ; p[:, j - 1, k // 2] ; x + w[j - 1]
-c[:, j % 6] ; x[..., j % 6] ; x * w.view(3, 3, 6)[0, j % 3] ; x + w.view(3, 3, 6)[:1, -1 - j % 3]
-x * w[j - 1, k % 6] ; x + w.T.select(1, j - 1) ; x * w[None, j - 2, :1] ; p[:, :1] * p[..., :1]
+x[..., j % 6] ; x * w.view(3, 3, 6)[0, j % 3] ; x + w.view(3, 3, 6)[:1, -1 - j % 3]
+x * w[j - 1, k % 6] ; x * w[None][:, :4, j % 6].sum()
+x + w.T.select(1, j - 1) ; x * w[None, j - 2, :1] ; p[:, :1] * p[..., :1]
 x[:, 0] ; x[:, -1] ; x.select(1, j - 1) ; h(x)[:, :, 1] ; x[:, [1, -1]]
 h(x)[:, :, torch.tensor([[0], [1]])] ; x.narrow(1, -2, 2) ; x - x[:, :1] ; x[:, :1].squeeze(1)
 torch.masked.median(x, 1, mask=x > x[:, :1] - 1)

@@ -346,9 +346,7 @@ Results index_select(Call& call, const Tensor& x, int64_t dim) {
 Results index_select_by_any(Call& call) {
   const Tensor index = call.tensor("index");
   const Tensor self = call.tensor();
-  // In table[:, index], the table's first dim could be taken for the batch.
-  if (!has_hidden_batch(index) || index.dim() != 1 || self.dim() == 0 ||
-      (!is_jagged(self) && call.dim(self.dim()) > 0)) {
+  if (!has_hidden_batch(index) || index.dim() != 1 || self.dim() == 0) {
     constexpr Facts kFacts{.handling = Handling::Aligned, .dims = "dim", .weights = "index"};
     return run_aligned(call, kFacts, by_dim<index_select, index_select>);
   }
