@@ -54,9 +54,7 @@ class Worker {
       ahead_.add(sequence.key_rows(all, head), sequence.keys, width);
     };
     by_query(gradients_.output, value_size);
-    if (!problem_.options.silu) {
-      by_query(Heads::contiguous(problem_.output, problem_.heads, value_size), value_size);
-    }
+    by_query(Heads::contiguous(problem_.output, problem_.heads, value_size), value_size);
     by_query(problem_.query, size);
     by_key(problem_.key, size);
     by_key(problem_.value, value_size);
@@ -233,9 +231,6 @@ class Worker {
   }
 
   C10_ALWAYS_INLINE A delta_at(int64_t slot, const A* grad) const {
-    if (problem_.options.silu) { // its weights have no common denominator
-      return 0;
-    }
     const int64_t size = problem_.value_size;
     const T* output = static_cast<const T*>(problem_.output) + slot * size;
     V sum(0);
