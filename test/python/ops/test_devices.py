@@ -52,8 +52,8 @@ def test_a_raggedness_waits_once_at_most(device):
 
 # These make new lengths on the device, or compute with the ragged size.
 MAY_WAIT = (
-    *("arange(1, j", "arange(j - 1", "j), 2) * s", "** -0.5", "j**-0.5", "max=j / 4", "-j % 4"),
-    *("pad(p, (j", "split([1, j", "chunk(2, 1", "prepend", "diagonal(", "cat([p", "p[:, 0]"),
+    *("j), 2) * s", "** -0.5", "j**-0.5", "max=j / 4", "-j % 4"),
+    *("pad(p, (j", "split([1, j", "chunk(2, 1", "prepend", "diagonal(", "cat([p"),
     *("reflect", "replicate", "circular", "stft(F.pad", "adaptive_"),
 )
 

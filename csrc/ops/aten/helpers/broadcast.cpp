@@ -1,7 +1,6 @@
 #include "ops/aten/helpers/broadcast.h"
 
 #include "ops/aten/helpers/along.h"
-#include "ops/jagged/padded.h"
 
 namespace jagged {
 namespace {
@@ -21,8 +20,9 @@ bool stretches_to(const Raggedness& own, const Raggedness& wanted) {
 Jagged stretched(const Jagged& x, int64_t dim, const RaggednessPtr& lengths) {
   const Along from(x, dim);
   const Along to = from.resized(lengths);
-  return unwrap(
-      to.wrap(to.segments().spread(prim::to_padded(from.rows(), from.offsets(), 1, 0).squeeze(1))));
+  const RaggednessPtr copies = Raggedness::from_lengths(
+      from.segments().spread(to.segments().lengths()), to.segments().row_count());
+  return unwrap(to.wrap(copies->spread(from.rows())));
 }
 
 void check_batch(std::string_view op, const Tensor& dense, const SymInt& batch) {

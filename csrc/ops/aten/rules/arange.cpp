@@ -38,21 +38,28 @@ Tensor positions(const Scalar& start, const Scalar& end, const Scalar& step,
     lengths = on_device(raggedness_of(model)->packed());
     values = lengths->positions();
   } else {
-    const auto each = [&](const Scalar& bound) {
+    const auto each = [&](const Scalar& bound, bool from_host) {
       const at::ScalarType exact = is_whole ? at::kLong : at::kDouble;
-      return is_ragged_bound(bound) ? cast(values_of(bound.toSymInt()), exact)
-                                    : at::full_like(values_of(model), bound, exact);
+      const Tensor own = values_of(is_ragged_bound(bound) ? bound.toSymInt() : model);
+      const Tensor read = from_host ? on_host(own) : own;
+      return is_ragged_bound(bound) ? cast(read, exact) : at::full_like(read, bound, exact);
     };
-    const Tensor first = each(start), last = each(end), stride = each(step);
+    // Counting on the host saves a wait for the device.
+    const Tensor home = values_of(model);
+    const bool is_known = !is_opaque(home) && !is_watched();
+    const Tensor first = each(start, is_known), last = each(end, is_known),
+                 stride = each(step, is_known);
     require((stride != 0).logical_and((last - first) * stride.sign() >= 0),
             "arange: the step must lead from the start to the end, but these are {0}, {1} and {2} "
             "for sequence {}",
             {stride, first, last});
     const Tensor counts =
         is_whole ? -(first - last).div(stride, "floor") : ((last - first) / stride).ceil();
-    lengths = on_device(Raggedness::from_lengths(cast(counts, at::kLong)));
-    const auto per_row = [&](const Tensor& x) { return lengths->spread(x.to(lengths->device())); };
-    values = lengths->positions() * per_row(stride) + per_row(first);
+    lengths = on_device(Raggedness::from_lengths(cast(counts, at::kLong))->to(home.device()));
+    const auto per_row = [&](const Scalar& bound) {
+      return lengths->spread(each(bound, false).to(lengths->device()));
+    };
+    values = lengths->positions() * per_row(step) + per_row(start);
   }
   return wrap(
       {cast(values, dtype.value_or(is_whole ? at::kLong : c10::get_default_dtype_as_scalartype())),

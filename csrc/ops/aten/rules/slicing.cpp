@@ -196,12 +196,14 @@ Results select_ragged(Call& call, const Tensor& x, int64_t dim) {
   if (!is_ragged(index)) {
     along.require_at_least("select", index < 0 ? -index : index + 1);
   }
+  // The primitive reads its offsets, and those of a matrix's lines have no copy on the host.
+  const Tensor& lengths = along.lengths()->lengths();
   const Tensor rows =
-      is_ragged(index)
-          ? along.rows().index_select(
-                0, along.segments().starts() +
-                       along.per_segment(checked_index("select", "a sequence", values_of(index),
-                                                       along.lengths()->lengths(), true)))
+      is_ragged(index) || along.structure().matrix
+          ? along.rows().index_select(0, along.segments().starts() +
+                                             along.per_segment(checked_index(
+                                                 "select", "a sequence",
+                                                 values_or_number(index, lengths), lengths, true)))
           : prim::select(along.rows(), along.offsets(), index);
   const Tensor result = along.wrap_reduced(rows, false);
   return is_jagged(result) ? in_place_of_view(result, x,
