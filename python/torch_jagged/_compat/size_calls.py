@@ -138,9 +138,6 @@ def _on_dense(name: str, func: Operation, args: Arguments, kwargs: Options) -> A
         return _make(name[4:], rest, {"dtype": dense.dtype, "device": dense.device} | kwargs)
     if name == "slice":  # as torch.export spells table[:j]
         return sliced(dense, {rest[0] % dense.dim(): slice(*rest[1:])})
-    if name == "select":  # as Dynamo spells table[j]
-        named = dict(zip(("dim", "index"), rest, strict=False)) | kwargs
-        return at_ragged_position(dense.movedim(named["dim"], 0), named["index"])
     if name == "as_strided":
         return _ops._as_strided(*args)
     builders: dict[str, Operation] = {"repeat": _repeat, "tile": _tile, "unflatten": _unflatten}
@@ -352,6 +349,12 @@ def assign_number(input: Tensor, index: Any, value: Any) -> None:
         input[index] = each.expand_as(input)[index]
 
 
+def _select(func: Operation, input: Tensor, dim: int, index: RaggedNumber) -> Any:
+    if isinstance(input.size(dim), RaggedSize):
+        return func(input, dim, index)
+    return at_ragged_position(input, (*[slice(None)] * (dim % input.dim()), index))
+
+
 def _set_item(func: Operation, input: Tensor, index: Any, value: Any) -> None:
     assign_number(input, index, value)
 
@@ -372,6 +375,7 @@ _WITH_NUMBER: dict[str, Operation] = {
     "new_full": _new_full,
     "randint": _randint,
     "scaled_dot_product_attention": _attend,
+    "select": _select,
     "setitem": _set_item,
     "where": _where,
 }

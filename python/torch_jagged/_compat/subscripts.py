@@ -1,6 +1,7 @@
 """`table[:j]`: indexing by ragged bounds and positions. See csrc/python/subscripts.h."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -70,24 +71,43 @@ def _as_slice(position: RaggedNumber, size: int) -> slice:
     return slice(position % size, position % size + 1)
 
 
+def _has_ragged_bound(part: Any) -> bool:
+    return isinstance(part, slice) and any(
+        isinstance(_as_size(bound), RaggedSize) for bound in (part.start, part.stop)
+    )
+
+
 def at_ragged_position(tensor: Tensor, index: Any) -> Any:
     """`x[:, j // 2]`. As for any number in an index, the position is taken before the rest."""
     if not tensor.is_nested:
         return get_item(tensor, index)
-    parts = index if isinstance(index, tuple) else (index,)
-    place = next(i for i, part in enumerate(parts) if isinstance(part, RaggedNumber))
-    position, before, after = parts[place], parts[:place], parts[place + 1 :]
-    if sum(map(_dims_taken, parts)) > tensor.dim():
+    parts = list(index) if isinstance(index, tuple) else [index]
+    spare = tensor.dim() - sum(map(_dims_taken, parts))
+    if spare < 0:
         raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
-    if any(part is Ellipsis for part in before):
-        dim = tensor.dim() - 1 - sum(map(_dims_taken, after))
+    dims = [0, *accumulate(spare if part is Ellipsis else _dims_taken(part) for part in parts)]
+    ragged = [dim for dim, size in enumerate(tensor.shape) if isinstance(size, RaggedSize)]
+
+    # Without its last ragged dim the tensor is dense, and no longer knows where its batch is. So
+    # that dim is taken after all else that differs among sequences.
+    def turn(place: int) -> int:
+        if isinstance(parts[place], slice):
+            return 2
+        return 1 if dims[place] not in ragged else 0 if len(ragged) > 1 else 3
+
+    place = min(
+        (i for i, p in enumerate(parts) if isinstance(p, RaggedNumber) or _has_ragged_bound(p)),
+        key=turn,
+    )
+    dim, part = dims[place], parts.pop(place)
+    if isinstance(part, slice):
+        taken = tensor[(*[_ALL] * dim, part)]
+        parts.insert(place, _ALL)
+    elif dim in ragged and isinstance(part, RaggedSize):
+        taken = tensor.select(dim, part)
     else:
-        dim = sum(map(_dims_taken, before))
-    if isinstance(tensor.size(dim), RaggedSize) and isinstance(position, RaggedSize):
-        taken = tensor.select(dim, position)
-    else:
-        taken = tensor[(*[_ALL] * dim, _as_slice(position, tensor.size(dim)))].select(dim, 0)
-    rest = (*before, *after)
+        taken = tensor[(*[_ALL] * dim, _as_slice(part, tensor.size(dim)))].select(dim, 0)
+    rest = tuple(parts)
     return at_ragged_position(taken, rest) if has_ragged_position(rest) else taken[rest]
 
 

@@ -103,6 +103,8 @@ def test_slicing_in_a_loop_frees_the_earlier_slices(mode):
         ("table[j, 0] = 0", (TypeError, RuntimeError), "batched"),
         ("table[j + 5]", IndexError, "index 10 of sequence 1 is out of bounds"),
         ("table[:3, j].zero_()", IndexError, "unclear whether a dim of size 3 is the batch"),
+        ("table[:3].select(1, j).zero_()", IndexError, "unclear whether a dim of size 3"),
+        ("x.select(0, j % 3).zero_()", IndexError, "batch dim must be one number"),
         ("x[:, j] = 0", IndexError, "out of bounds"),
         ("x[:, j / 2] = 0", TypeError, "must be an integer"),
         ("x[j % 3] = 0", IndexError, "batch dim must be one number"),

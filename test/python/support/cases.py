@@ -151,6 +151,8 @@ sdpa(m, x, y, (m @ x.mT).detach()) ; sdpa(x, y, y, torch.ones(j, j, dtype=torch.
 NEED_ROWS = lines("""
 x[:, j - 1] ; h(x)[..., j // 2, 1:] ; x[:, None, -j, [0, 2]] ; p[:, j - 1, k // 2] ; x + w[j - 1]
 x[..., j % 6] ; x * w.view(3, 3, 6)[0, j % 3] ; x + w.view(3, 3, 6)[:1, -1 - j % 3]
+x[:, j - 1, j % 6] ; x.permute(1, 2, 0)[j - 1, j % 6] ; x.permute(1, 2, 0)[j - 1, : j % 6].T
+x.select(2, j % 6) ; x + torch.select(input=w, dim=-2, index=j) ; g[:, j % 2, j - 1, k - 1]
 x * w[j - 1, k % 6] ; x * w[None][:, :4, j % 6].sum()
 x + w.T.select(1, j - 1) ; x * w[None, j - 2, :1] ; p[:, :1] * p[..., :1]
 x[:, 0] ; x[:, -1] ; x.select(1, j - 1) ; h(x)[:, :, 1] ; x[:, [1, -1]]
@@ -223,6 +225,7 @@ t[:, :-1][:, 1:].neg_() ; t[:, None, 0] = c[:, None] ; t.narrow(1, 0, 1).add_(1)
 t[y > 0] = j ; t[:, torch.arange(j).flip(0)] = y ; torch._foreach_mul_([t], [y])
 t.split([1, j - 1], 1)[1].detach().mul_(2) ; t[:, j // 2] = c ; t[:, -j, :2] = j ; t[:, j - 1] *= 2
 t.sub_(y[:, :1]) ; t[..., j % 6].zero_() ; t[..., j % 6] = s
+t.permute(1, 2, 0)[j - 1, j % 6] = 1 ; t[:, j - 1, j % 6] += 1
 """)
 
 FAMILIES = {
