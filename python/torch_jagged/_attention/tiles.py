@@ -161,7 +161,12 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     """(sequences, heads, m, k) @ (sequences, heads or fewer, k, n)"""
     b = b.flatten(0, 1)
     grouped = a.reshape(len(b), a.shape[:3].numel() // len(b), a.size(3))
-    return torch.bmm(grouped, b).view(*a.shape[:3], b.size(2))
+    if not a.is_cpu:
+        return torch.bmm(grouped, b).view(*a.shape[:3], b.size(2))
+    # On small matrices our grouped product is faster than the CPU's BLAS.
+    offsets = torch.arange(len(b) + 1, device=a.device) * grouped.size(1)
+    rows: Tensor = torch.ops.jagged.matmul.default(grouped.flatten(0, 1), offsets, b)
+    return rows.view(*a.shape[:3], b.size(2))
 
 
 def attend_rows(
