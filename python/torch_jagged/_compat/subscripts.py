@@ -1,6 +1,6 @@
 """`table[:j]`: indexing by ragged bounds and positions. See csrc/python/subscripts.h."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -43,6 +43,19 @@ def _dims_taken(part: Any) -> int:
     return 0 if part is None or part is Ellipsis or isinstance(part, bool) else 1
 
 
+def _parts(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def _first_dims(tensor: Tensor, parts: Sequence[Any]) -> list[int]:
+    """The dim at which each part of an index begins."""
+    spare = tensor.dim() - sum(map(_dims_taken, parts))
+    if spare < 0:
+        raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
+    taken = (spare if part is Ellipsis else _dims_taken(part) for part in parts)
+    return [0, *accumulate(taken)][:-1]
+
+
 def _as_size(bound: Any) -> Any:
     """A tensor with one integer for each sequence bounds a slice as a ragged size does."""
     if not isinstance(bound, Tensor) or not bound.is_nested:
@@ -56,8 +69,7 @@ def _as_size(bound: Any) -> Any:
 
 
 def has_ragged_position(index: Any) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    return any(isinstance(part, RaggedNumber) for part in parts)
+    return any(isinstance(part, RaggedNumber) for part in _parts(index))
 
 
 def _as_slice(position: RaggedNumber, size: int) -> slice:
@@ -68,7 +80,8 @@ def _as_slice(position: RaggedNumber, size: int) -> slice:
             raise IndexError(
                 f"index {own} of sequence {i} is out of bounds for a dim of size {size}"
             )
-    return slice(position % size, position % size + 1)
+    start = position % size
+    return slice(start, start + 1)
 
 
 def _has_ragged_bound(part: Any) -> bool:
@@ -81,11 +94,8 @@ def at_ragged_position(tensor: Tensor, index: Any) -> Any:
     """`x[:, j // 2]`. As for any number in an index, the position is taken before the rest."""
     if not tensor.is_nested:
         return get_item(tensor, index)
-    parts = list(index) if isinstance(index, tuple) else [index]
-    spare = tensor.dim() - sum(map(_dims_taken, parts))
-    if spare < 0:
-        raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
-    dims = [0, *accumulate(spare if part is Ellipsis else _dims_taken(part) for part in parts)]
+    parts = list(_parts(index))
+    dims = _first_dims(tensor, parts)
     ragged = [dim for dim, size in enumerate(tensor.shape) if isinstance(size, RaggedSize)]
 
     # Without its last ragged dim the tensor is dense, and no longer knows where its batch is. So
@@ -112,7 +122,7 @@ def at_ragged_position(tensor: Tensor, index: Any) -> Any:
 
 
 def get_item(tensor: Tensor, index: Any) -> Any:
-    parts = index if isinstance(index, tuple) else (index,)
+    parts = _parts(index)
     slices = [part for part in parts if isinstance(part, slice)]
     if any(isinstance(b, Tensor) and b.is_nested for s in slices for b in (s.start, s.stop)):
         return tensor[
@@ -123,13 +133,10 @@ def get_item(tensor: Tensor, index: Any) -> Any:
         ]
     if tensor.is_nested:
         return NotImplemented
-    spare = tensor.dim() - sum(map(_dims_taken, parts))
-    if spare < 0:
-        raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
     rest: list[Any] = []
-    dim, ragged = 0, {}
+    ragged = {}
     before = [_ALL] * tensor.dim()  # views, which make the copy smaller
-    for part in parts:
+    for dim, part in zip(_first_dims(tensor, parts), parts, strict=True):
         if isinstance(part, slice):
             if isinstance(part.start, RaggedSize) or isinstance(part.stop, RaggedSize):
                 ragged[dim] = part
@@ -144,7 +151,6 @@ def get_item(tensor: Tensor, index: Any) -> Any:
             rest.append(0)
         else:
             rest.append(part)
-        dim += spare if part is Ellipsis else _dims_taken(part)
     result = _C.mark_as_slice(sliced(tensor[tuple(before)], ragged))
     # Without its ragged dim the result would be dense, so the doubt could not wait.
     if (

@@ -190,22 +190,25 @@ Results narrow_from_tensor(Call& call) {
                                      call["length"].toSymInt());
 }
 
+// One row of each segment.
+Tensor rows_at(const Along& along, const SymInt& index) {
+  if (!is_ragged(index)) {
+    along.require_at_least("select", index < 0 ? -index : index + 1);
+    // The primitive reads its offsets, and those of a matrix's lines have no copy on the host.
+    if (!along.structure().matrix) {
+      return prim::select(along.rows(), along.offsets(), index);
+    }
+  }
+  const Tensor& lengths = along.lengths()->lengths();
+  const Tensor positions =
+      checked_index("select", "a sequence", values_or_number(index, lengths), lengths, true);
+  return along.rows().index_select(0, along.segments().starts() + along.per_segment(positions));
+}
+
 Results select_ragged(Call& call, const Tensor& x, int64_t dim) {
   const Along along(x, dim);
   const SymInt index = call["index"].toSymInt();
-  if (!is_ragged(index)) {
-    along.require_at_least("select", index < 0 ? -index : index + 1);
-  }
-  // The primitive reads its offsets, and those of a matrix's lines have no copy on the host.
-  const Tensor& lengths = along.lengths()->lengths();
-  const Tensor rows =
-      is_ragged(index) || along.structure().matrix
-          ? along.rows().index_select(0, along.segments().starts() +
-                                             along.per_segment(checked_index(
-                                                 "select", "a sequence",
-                                                 values_or_number(index, lengths), lengths, true)))
-          : prim::select(along.rows(), along.offsets(), index);
-  const Tensor result = along.wrap_reduced(rows, false);
+  const Tensor result = along.wrap_reduced(rows_at(along, index), false);
   return is_jagged(result) ? in_place_of_view(result, x,
                                               [dim, index](const Tensor& other) {
                                                 return other.select_symint(dim, index);
