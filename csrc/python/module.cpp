@@ -5,7 +5,12 @@
 #include "ops/aten/engine/registry.h"
 #include "ops/aten/engine/undecided.h"
 #include "ops/aten/engine/write.h"
+#include "ops/aten/scope/run.h"
+#include "python/guarded.h"
+#include "python/numbers.h"
+#include "python/scope.h"
 #include "python/size_arguments.h"
+#include "python/snapshot.h"
 
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/Exceptions.h>
@@ -67,8 +72,13 @@ void detach() {
   front_end = nullptr;
 }
 
+bool is_left_over(const Tensor& x) {
+  return impl_of(x).is_left_over();
+}
+
 Tensor stored_values(const Tensor& x) {
-  return impl_of(current(x)).values();
+  const Tensor now = current(x);
+  return is_jagged(now) ? impl_of(now).values() : now.detach();
 }
 
 std::vector<Tensor> structure_tensors(const Tensor& x) {
@@ -96,10 +106,6 @@ std::vector<int64_t> stored_dims(int64_t batch, int64_t rank) {
 
 Tensor host_lengths(const Tensor& x) {
   return structure_of(current(x)).raggedness->facts().lengths.clone();
-}
-
-Tensor size_values_on_host(const SymInt& size) {
-  return to_check(values_of(size));
 }
 
 Tensor rebuild(const Tensor& values, const std::vector<Tensor>& tensors, int64_t dim,
@@ -136,10 +142,6 @@ Tensor mark_as_slice(const Tensor& x) {
 
 Tensor with_batch_first(const Tensor& x) {
   return batch_first(current(x));
-}
-
-Tensor with_batch_back(const Tensor& x, int64_t batch) {
-  return with_batch_at(x, position_from(batch));
 }
 
 Tensor with_batch_hidden(const Tensor& x) {
@@ -180,6 +182,12 @@ Tensor indexed(const Tensor& x, const py::object& index) {
   }
 }
 
+bool comes_from_scope(const Tensor& x) {
+  const Tensor root = original_of(x).defined() ? original_of(x) : x;
+  const Tensor base = root.is_view() ? Tensor(root._base()) : root;
+  return is_jagged(base) && impl_of(base).scope();
+}
+
 // The dim and the number, if the index is one number among full slices.
 std::optional<std::pair<int64_t, int64_t>> lone_position(const py::tuple& index) {
   std::optional<std::pair<int64_t, int64_t>> found;
@@ -212,7 +220,7 @@ void assign_at(const Tensor& x, const py::object& given_index, const Tensor& val
     (*others)[i] = is_tensor ? py::none() : py::object(index[i]);
   }
   const auto position = std::ssize(index) <= x.dim() ? lone_position(index) : std::nullopt;
-  with_either_reading(std::move(arguments), {.written = 1}, [=](const torch::jit::Stack& given) {
+  const Computation compute = [=](const torch::jit::Stack& given) {
     if (position && assign_position(given[0].toTensor(), position->first, position->second,
                                     given[1].toTensor())) {
       return Results();
@@ -228,7 +236,21 @@ void assign_at(const Tensor& x, const py::object& given_index, const Tensor& val
     };
     assign(given[0].toTensor(), select, given[1].toTensor());
     return Results();
-  });
+  };
+  if (Run* run = Run::watching()) {
+    run->write(std::move(arguments),
+               [&](torch::jit::Stack given) { with_either_reading(std::move(given), {.written = 1}, compute); });
+    return;
+  }
+  for (IValue& argument : arguments) {
+    replace_tensors(argument, current);
+  }
+  // x may be a view of a tensor from a scope, whose history must see that tensor as the scope did.
+  std::optional<InRule> in_rule;
+  if (comes_from_scope(x)) {
+    in_rule.emplace();
+  }
+  with_either_reading(std::move(arguments), {.written = 1}, compute);
 }
 
 std::vector<std::tuple<std::string, std::string, std::string>> coverage_rows() {
@@ -244,34 +266,33 @@ std::vector<std::tuple<std::string, std::string, std::string>> coverage_rows() {
 
 PYBIND11_MODULE(_C, m) {
   using namespace jagged;
-  using torch::wrap_pybind_function;
+  define_numbers(m);
+  define_scope(m);
+  define_snapshot(m);
   m.def("attach", attach);
   m.def("detach", detach);
-  m.def("stored_values", wrap_pybind_function(stored_values));
-  m.def("structure_tensors", wrap_pybind_function(structure_tensors));
-  m.def("structure_dims", wrap_pybind_function(structure_dims));
-  m.def("stored_dims", wrap_pybind_function(stored_dims));
-  m.def("equals_for_some_only", wrap_pybind_function(equals_for_some_only));
-  m.def("assemble", wrap_pybind_function(assemble));
-  m.def("values_view", wrap_pybind_function(values_view));
-  m.def("is_undecided", wrap_pybind_function(is_undecided));
-  m.def("forced_guesses", [] { return forced_guesses(); });
-  m.def("is_copy", wrap_pybind_function(is_copy));
-  m.def("forbid_writes", wrap_pybind_function(forbid_writes));
-  m.def("mark_as_slice", wrap_pybind_function(mark_as_slice));
-  m.def("with_batch_first", wrap_pybind_function(with_batch_first));
-  m.def("with_batch_back", wrap_pybind_function(with_batch_back));
-  m.def("with_batch_hidden", wrap_pybind_function(with_batch_hidden));
-  m.def("join", wrap_pybind_function(join));
-  m.def("size_with_values", wrap_pybind_function(size_with_values));
+  m.def("is_left_over", is_left_over);
+  define(m, "current", current);
+  define(m, "stored_values", stored_values);
+  define(m, "structure_tensors", structure_tensors);
+  define(m, "structure_dims", structure_dims);
+  define(m, "stored_dims", stored_dims);
+  define(m, "assemble", assemble);
+  define(m, "values_view", values_view);
+  define(m, "is_undecided", is_undecided);
+  define(m, "is_copy", is_copy);
+  define(m, "forbid_writes", forbid_writes);
+  define(m, "mark_as_slice", mark_as_slice);
+  define(m, "with_batch_first", with_batch_first);
+  define(m, "with_batch_hidden", with_batch_hidden);
+  define(m, "join", join);
   const py::class_<Holder> holder(m, "Holder");
-  m.def("hold", wrap_pybind_function(hold));
-  m.def("host_lengths", wrap_pybind_function(host_lengths));
-  m.def("size_values_on_host", wrap_pybind_function(size_values_on_host));
-  m.def("rebuild", wrap_pybind_function(rebuild));
-  m.def("from_start", wrap_pybind_function(from_start));
-  m.def("swap_ragged_dims", wrap_pybind_function(swap_ragged_dims));
-  m.def("assign", wrap_pybind_function(assign_at));
+  define(m, "hold", hold);
+  define(m, "host_lengths", host_lengths);
+  define(m, "rebuild", rebuild);
+  define(m, "from_start", from_start);
+  define(m, "swap_ragged_dims", swap_ragged_dims);
+  m.def("assign", torch::wrap_pybind_function(assign_at));
   m.def("catch_ragged_arguments", catch_ragged_arguments);
   m.def("catch_ragged_slices", catch_ragged_slices);
   m.def("coverage", coverage_rows);

@@ -4,8 +4,8 @@ A jagged tensor is a batch of sequences of different lengths, stored without pad
 three ways to use the package:
 
 - `huggingface.adapt(model)` makes a transformers model skip its padding.
-- `enable()` lets your own PyTorch code run on jagged tensors. `batched(model)` also covers code
-  that branches or loops on a sequence's length.
+- `enable()` lets your own PyTorch code run on jagged tensors. `batched(model)` runs code that was
+  written for one sequence at a time, even if it branches or loops on the length.
 - `torch.ops.jagged` offers the kernels on plain values and offsets.
 
 Importing the package registers those ops, and lets `torch.load` read jagged tensors.
@@ -14,19 +14,14 @@ Importing the package registers those ops, and lets `torch.load` read jagged ten
 import importlib
 from types import ModuleType
 
-from . import _loading  # noqa: F401
+from . import _tensor  # noqa: F401  (loads the C++, which the rest needs)
 
 # isort: split
-from . import _aliases, distributed  # noqa: F401
-from ._batched import batched
-from ._compat import dispatch as _dispatch  # noqa: F401
-from ._compat.patches import disable, enable
-from ._compat.tensor import JaggedTensor
+from . import _attention, _compile, _storage, distributed  # noqa: F401
 from ._freeze import freeze
-from ._lists import pack, unpack
-from ._recurrence import recurrence
-from ._warnings import FallbackWarning
-from .convert import (
+from ._patches import disable, enable
+from ._scope import batched
+from ._tensor.convert import (
     from_batch_index,
     from_cu_seqlens,
     from_lengths,
@@ -38,11 +33,14 @@ from .convert import (
     to_packed_sequence,
     to_padded,
 )
+from ._tensor.lists import pack, unpack
+from ._tensor.recurrence import recurrence
+from ._tensor.tensor import JaggedTensor
+from ._tensor.warnings import FallbackWarning
 from .data.collate import collate
 from .data.sampler import TokenBudgetSampler
 from .integrations import flops as _flops  # noqa: F401  (registers its formulas)
 from .integrations.torchrec import from_torchrec, to_torchrec
-from .io import storage as _storage  # noqa: F401  (registers the file format)
 from .io.arrays import from_arrow, from_numpy, to_arrow, to_numpy
 from .io.safetensors import load_safetensors, save_safetensors
 

@@ -16,6 +16,7 @@ Faults faults_of(std::vector<Rule> rules) {
 
 TEST(RuleTables, HaveNoFaults) {
   EXPECT_EQ(table_faults(RuleTable::all()), Faults());
+  EXPECT_EQ(table_faults(RuleTable::all(/*in_scope=*/true)), Faults());
 }
 
 TEST(RuleTables, MayNotNameAnUnknownOp) {

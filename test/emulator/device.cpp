@@ -3,7 +3,6 @@
 // As a GPU does, it refuses operands on the CPU. It counts the times that the host would wait.
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/runtime.h"
-#include "ops/aten/rules/arange.h"
 #include "ops/jagged/library.h"
 
 #include <ATen/EmptyTensor.h>
@@ -168,7 +167,6 @@ void fall_back_contiguous(const c10::OperatorHandle& op, Stack* stack) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   c10::SetAllocator(kType, &memory);
   at::RegisterPrivateUse1HooksInterface(&hooks);
-  jagged::register_arange(m);
   m.impl("empty.memory_format", empty);
   m.impl("empty_strided", empty_strided);
   m.impl("_copy_from", copy_from);

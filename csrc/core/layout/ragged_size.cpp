@@ -1,5 +1,6 @@
 #include "core/layout/ragged_size.h"
 
+#include "core/scope.h"
 #include "core/tracing/front_end.h"
 
 #include <c10/core/ConstantSymNodeImpl.h>
@@ -9,6 +10,11 @@ namespace jagged {
 namespace {
 
 using c10::SymNode;
+
+// The scope that must settle what its own code asks of a ragged size.
+Scope* asking_scope() {
+  return is_in_rule() ? nullptr : Scope::current();
+}
 
 // factor * length + shift or, with no raggedness, the constant `shift`.
 class SizeNode final : public c10::SymNodeImpl {
@@ -64,6 +70,9 @@ class SizeNode final : public c10::SymNodeImpl {
   SymNode int_truediv(const SymNode&) override { refuse(); }
   int64_t guard_int(const char*, int64_t) override { return int_(); }
   int64_t int_() override {
+    if (raggedness && asking_scope() != nullptr) {
+      return agreed(values(), "it needs the ragged size as one number");
+    }
     if (raggedness) {
       refuse();
     }
@@ -83,31 +92,15 @@ class SizeNode final : public c10::SymNodeImpl {
   std::string _graph_repr() override { return str(); }
 
   SymNode neg() override { return make(raggedness, -factor, -shift); }
-  SymNode add(const SymNode& other) override {
-    const auto b = of(other);
-    if (!raggedness || !b->raggedness || raggedness->known_same_lengths(*b->raggedness)) {
-      return make(raggedness ? raggedness : b->raggedness, factor + b->factor, shift + b->shift);
-    }
-    return elementwise(*b, [](const Tensor& x, const Tensor& y) { return x + y; });
-  }
-  SymNode sub(const SymNode& other) override { return add(of(other)->neg()); }
-  SymNode mul(const SymNode& other) override {
-    const auto b = of(other);
-    if (!raggedness || !b->raggedness) {
-      return make(raggedness ? raggedness : b->raggedness, factor * b->shift + b->factor * shift,
-                  shift * b->shift);
-    }
-    return elementwise(*b, [](const Tensor& x, const Tensor& y) { return x * y; });
-  }
-  SymNode floordiv(const SymNode& other) override {
-    return elementwise(*of(other), at::floor_divide);
-  }
+  SymNode add(const SymNode& other) override { return combine(Arithmetic::Add, other); }
+  SymNode sub(const SymNode& other) override { return combine(Arithmetic::Subtract, other); }
+  SymNode mul(const SymNode& other) override { return combine(Arithmetic::Multiply, other); }
+  SymNode floordiv(const SymNode& other) override { return combine(Arithmetic::Divide, other); }
   SymNode int_floordiv(const SymNode& other) override { return floordiv(other); }
-  SymNode mod(const SymNode& other) override { return elementwise(*of(other), at::remainder); }
-  SymNode sym_min(const SymNode& other) override { return elementwise(*of(other), at::minimum); }
-  SymNode sym_max(const SymNode& other) override { return elementwise(*of(other), at::maximum); }
+  SymNode mod(const SymNode& other) override { return combine(Arithmetic::Remainder, other); }
+  SymNode sym_min(const SymNode& other) override { return combine(Arithmetic::Min, other); }
+  SymNode sym_max(const SymNode& other) override { return combine(Arithmetic::Max, other); }
 
-  // Shapes are compared with ==, so that is an answer about the whole batch and never an error.
   SymNode eq(const SymNode& other) override { return wrap_bool(equals(other)); }
   SymNode ne(const SymNode& other) override { return wrap_bool(!equals(other)); }
   SymNode gt(const SymNode& other) override { return wrap_bool(exceeds(other, 0)); }
@@ -115,11 +108,34 @@ class SizeNode final : public c10::SymNodeImpl {
   SymNode lt(const SymNode& other) override { return wrap_bool(!exceeds(other, -1)); }
   SymNode le(const SymNode& other) override { return wrap_bool(!exceeds(other, 0)); }
 
+  // Sums and multiples of one raggedness need no pass over the lengths.
+  SymNode combine(Arithmetic op, const SymNode& other) {
+    const Ptr b = of(other);
+    const RaggednessPtr& either = raggedness ? raggedness : b->raggedness;
+    const bool has_constant = !raggedness || !b->raggedness;
+    if (op == Arithmetic::Multiply && has_constant) {
+      return make(either, factor * b->shift + b->factor * shift, shift * b->shift);
+    }
+    if (op <= Arithmetic::Subtract &&
+        (has_constant || raggedness->known_same_lengths(*b->raggedness))) {
+      const int64_t sign = op == Arithmetic::Add ? 1 : -1;
+      return make(either, factor + sign * b->factor, shift + sign * b->shift);
+    }
+    TORCH_CHECK(same_batch(*b), "ragged sizes must come from batches of one size, but got ",
+                raggedness->batch(), " and ", b->raggedness->batch(), " sequences");
+    const Unwatched own_work;
+    return size_with_values(derived(values_like(*b), b->values_like(*this), function_of(op)))
+        .toSymNode();
+  }
+
  private:
   using Ptr = c10::intrusive_ptr<SizeNode>;
   using Bounds = std::pair<int64_t, int64_t>;
 
   [[noreturn]] void refuse() {
+    if (Scope* scope = asking_scope()) {
+      scope->refuse("it passes the ragged size to code that needs one float");
+    }
     TORCH_CHECK(false, "the ragged size ", str(),
                 " is a different number for each sequence, so it cannot be used as one here. "
                 "torch_jagged.batched runs code that needs one number. For the lengths as a "
@@ -145,12 +161,6 @@ class SizeNode final : public c10::SymNodeImpl {
                               : at::full({1}, shift);
   }
 
-  SymNode elementwise(const SizeNode& other, Tensor (*op)(const Tensor&, const Tensor&)) {
-    TORCH_CHECK(same_batch(other), "ragged sizes must come from batches of one size, but got ",
-                raggedness->batch(), " and ", other.raggedness->batch(), " sequences");
-    return size_with_values(derived(values_like(other), other.values_like(*this), op)).toSymNode();
-  }
-
   Bounds bounds() const {
     if (!raggedness) {
       return {shift, shift};
@@ -159,6 +169,7 @@ class SizeNode final : public c10::SymNodeImpl {
     return std::minmax({factor * facts.shortest + shift, factor * facts.longest + shift});
   }
 
+  // Rules compare shapes with ==, so for them it is an answer about the whole batch.
   bool equals(const SymNode& other) {
     if (other->is_symbolic() ||
         (other->is_nested_int() &&
@@ -166,8 +177,17 @@ class SizeNode final : public c10::SymNodeImpl {
       return false;
     }
     const Ptr b = of(other);
-    if (raggedness && b->raggedness && factor == b->factor && shift == b->shift) {
-      return raggedness->known_same_lengths(*b->raggedness);
+    const bool is_alike =
+        raggedness && b->raggedness && factor == b->factor && shift == b->shift;
+    if (is_alike && raggedness->known_same_lengths(*b->raggedness)) {
+      return true;
+    }
+    if (asking_scope() != nullptr) {
+      return agreed(compared(values_like(*b), Comparison::Equal, b->values_like(*this)),
+                    kComparesSizes) != 0;
+    }
+    if (is_alike) {
+      return false;
     }
     const bool opaque =
         (raggedness && raggedness->opaque()) || (b->raggedness && b->raggedness->opaque());
@@ -176,6 +196,9 @@ class SizeNode final : public c10::SymNodeImpl {
 
   bool exceeds(const SymNode& other, int64_t margin) {
     const auto [low, high] = of(sub(other))->bounds();
+    if (low <= margin && high > margin && asking_scope() != nullptr) {
+      agreed(to_check(of(sub(other))->values()) > margin, kComparesSizes);
+    }
     TORCH_CHECK(low > margin || high <= margin, "comparing ", str(), " with ", other->str(),
                 " has no one answer: their difference runs from ", low, " to ", high,
                 " over the sequences. torch_jagged.batched splits the batch by the answer");
@@ -297,22 +320,21 @@ HeldSize combine_sizes(const SymInt& a, Arithmetic op, const SymInt& b) {
   const SymInt& ragged = is_ragged(a) ? a : b;
   const SizeNode* node = node_of(ragged);
   const RaggednessPtr model = node != nullptr ? node->raggedness : traced_raggedness(ragged);
+  const auto values = [&](const SymInt& size) { return values_or_number(size, model->lengths()); };
+  if (!model->opaque()) {
+    if (op == Arithmetic::Divide && is_ragged(a) && is_ragged(b)) {
+      if (const auto times = common_quotient(on_host(values(a)), on_host(values(b)))) {
+        return {*times};
+      }
+    }
+    const auto as_node = [](const SymInt& size) {
+      return is_ragged(size) ? size.toSymNode() : SizeNode::make(nullptr, 0, size.expect_int());
+    };
+    const SymInt result(static_cast<SizeNode&>(*as_node(a)).combine(op, as_node(b)));
+    return {is_ragged(result) ? result : SymInt(*result.maybe_as_int())};
+  }
   const bool is_plain =
       !model->has_holes() && (node == nullptr || (node->factor == 1 && node->shift == 0));
-  const auto values = [&](const SymInt& size) { return values_or_number(size, model->lengths()); };
-  using Function = Tensor (*)(const Tensor&, const Tensor&);
-  constexpr std::array<Function, 7> kFunctions{
-      [](const Tensor& x, const Tensor& y) { return x + y; },
-      [](const Tensor& x, const Tensor& y) { return x - y; },
-      at::mul,
-      at::floor_divide,
-      at::remainder,
-      at::minimum,
-      at::maximum};
-  const Function function = kFunctions.at(static_cast<size_t>(op));
-  if (!model->opaque()) {
-    return {size_with_values(derived(values(a), values(b), function))};
-  }
   // Where the total follows from the sizes, no graph has to read it from the lengths.
   std::optional<SymInt> rows;
   if (op <= Arithmetic::Multiply && is_ragged(a) != is_ragged(b)) {
@@ -326,7 +348,7 @@ HeldSize combine_sizes(const SymInt& a, Arithmetic op, const SymInt& b) {
                                    : model->row_count() * number;
     }
   }
-  const RaggednessPtr result = Raggedness::from_lengths(function(values(a), values(b)), rows);
+  const RaggednessPtr result = Raggedness::from_lengths(function_of(op)(values(a), values(b)), rows);
   const SymInt size = ragged_size(result);
   if (node_of(size) != nullptr) {
     static_cast<SizeNode*>(size.toSymNodeImplUnowned())->may_be_negative = true;
@@ -340,10 +362,7 @@ HeldSize ragged_product(SymIntArrayRef sizes) {
   SymInt regular = 1;
   std::optional<HeldSize> ragged;
   const auto times = [&](const SymInt& size) {
-    const SizeNode* node = node_of(ragged->size);
-    ragged = node != nullptr && !node->raggedness->opaque()
-                 ? HeldSize{ragged->size * size}
-                 : combine_sizes(ragged->size, Arithmetic::Multiply, size);
+    ragged = is_ragged(ragged->size) || is_ragged(size) ? combine_sizes(ragged->size, Arithmetic::Multiply, size) : HeldSize{ragged->size * size};
   };
   for (const SymInt& size : sizes) {
     if (!is_ragged(size)) {
@@ -358,17 +377,6 @@ HeldSize ragged_product(SymIntArrayRef sizes) {
     times(regular);
   }
   return ragged.value_or(HeldSize{regular});
-}
-
-bool equals_for_some_only(const SymInt& size, int64_t number) {
-  const SizeNode* node = node_of(size);
-  if (node == nullptr || !node->raggedness || node->raggedness->opaque()) {
-    return false;
-  }
-  const auto lengths = numbers(node->raggedness->facts().lengths);
-  const auto count = std::ranges::count_if(
-      lengths, [&](int64_t length) { return node->factor * length + node->shift == number; });
-  return count > 0 && count < std::ssize(lengths);
 }
 
 std::pair<RaggednessPtr, SymInt> factor_ragged(const SymInt& size) {

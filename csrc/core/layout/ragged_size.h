@@ -1,6 +1,7 @@
 // The ragged size: the SymInt in a jagged tensor's shape, which stands for each sequence's length.
 #pragma once
 
+#include "core/layout/arithmetic.h"
 #include "core/layout/raggedness.h"
 
 namespace jagged {
@@ -22,15 +23,11 @@ Tensor values_of(const SymInt& size);
 // values_of() for a ragged size. A regular size is repeated for each element of `like`.
 Tensor values_or_number(const SymInt& size, const Tensor& like);
 
-// Whether the size is known to equal this number for some sequences and not for others.
-bool equals_for_some_only(const SymInt& size, int64_t number);
-
 // The reverse of values_of.
 SymInt size_with_values(const Tensor& values);
 
-// Arithmetic where one side is ragged. A tracer's symbol for a ragged size supports no arithmetic,
-// so the result is a new symbol, whose lengths the graph computes.
-enum class Arithmetic : uint8_t { Add, Subtract, Multiply, Divide, Remainder, Min, Max };
+// Integer arithmetic where one side is ragged. A tracer's symbol for a ragged size supports no arithmetic,
+// so the result is a new symbol, whose lengths the graph computes. (n * j) / j is a plain n again.
 struct HeldSize {
   SymInt size;
   RaggednessPtr holder; // see holder_of

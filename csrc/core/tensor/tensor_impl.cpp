@@ -1,6 +1,7 @@
 #include "core/tensor/tensor_impl.h"
 
 #include "core/layout/ragged_size.h"
+#include "core/tensor/hiding.h"
 #include "core/tracing/front_end.h"
 
 namespace jagged {
@@ -39,6 +40,9 @@ Tensor JaggedImpl::make(Tensor values, Structure structure) {
   }
   Tensor tensor = at::detail::make_tensor<JaggedImpl>(std::move(values), std::move(structure));
   mode.reset();
+  if (Scope* scope = position_of(tensor).is_hidden() ? Scope::current() : nullptr) {
+    impl_of(tensor).scope_ = scope->shared_from_this();
+  }
   if (structure_of(tensor).raggedness->opaque()) {
     tensor.sym_sizes(); // Symbols can only be made while the tracer's mode is active.
   }
@@ -49,6 +53,9 @@ Tensor JaggedImpl::make(Tensor values, Structure structure) {
 }
 
 Tensor current(const Tensor& tensor) {
+  if (is_jagged(tensor) && impl_of(tensor).is_left_over()) {
+    return as_result(*impl_of(tensor).scope(), tensor);
+  }
   if (is_jagged(tensor) && impl_of(tensor).guess()) {
     if (const Tensor replacement = impl_of(tensor).guess()->replacement(); replacement.defined()) {
       return current(replacement);
@@ -57,10 +64,19 @@ Tensor current(const Tensor& tensor) {
   return tensor;
 }
 
+const Tensor& JaggedImpl::result() const {
+  return result_.get([&] {
+    const auto self = c10::intrusive_ptr<TensorImpl>::reclaim_copy(const_cast<JaggedImpl*>(this));
+    const at::AutoDispatchBelowADInplaceOrView no_reference_back;
+    return as_result(*scope_, Tensor(self));
+  });
+}
+
 Tensor JaggedImpl::detached(const c10::VariableVersion& version) const {
   Tensor copy = make(Tensor(values_.unsafeGetTensorImpl()->shallow_copy_and_detach(version, true)),
                      structure_);
   impl_of(copy).set_origin(origin_);
+  impl_of(copy).set_scope(scope_);
   return copy;
 }
 
@@ -68,6 +84,9 @@ c10::intrusive_ptr<c10::TensorImpl> JaggedImpl::shallow_copy_and_detach(
     const c10::VariableVersion& version, bool allow_metadata_change) const {
   if (const Tensor other = guess_ ? guess_->replacement() : Tensor(); other.defined()) {
     return other.unsafeGetTensorImpl()->shallow_copy_and_detach(version, allow_metadata_change);
+  }
+  if (is_left_over()) {
+    return result().unsafeGetTensorImpl()->shallow_copy_and_detach(version, allow_metadata_change);
   }
   if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch) &&
       !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::PreDispatch)) {
@@ -102,11 +121,13 @@ void JaggedImpl::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& other) 
       source.values_.unsafeGetTensorImpl()->shallow_copy_and_detach(version_counter(), true));
   structure_ = source.structure_;
   origin_ = source.origin_;
+  scope_ = source.scope_;
   storage_ = source.storage_;
   data_type_ = source.data_type_;
   device_opt_ = source.device_opt_;
   sizes_.reset();
   strides_.reset();
+  result_.reset();
 }
 
 void JaggedImpl::release_resources() {
@@ -114,15 +135,24 @@ void JaggedImpl::release_resources() {
   values_.reset();
   origin_.reset();
   guess_.reset();
+  scope_.reset();
+  result_.reset();
 }
 
 int64_t JaggedImpl::dim_custom() const {
-  return values_.dim() + 1 - structure_.batch.hidden_dims();
+  return is_left_over() ? result().dim() : values_.dim() + 1 - structure_.batch.hidden_dims();
+}
+
+at::Layout JaggedImpl::layout_custom() const {
+  return is_left_over() ? result().layout() : at::kJagged;
 }
 
 SymIntArrayRef JaggedImpl::sym_sizes_custom() const {
   // A transform asks this of every tensor that it meets, before it applies dense rules to it.
   refuse_transform("size", c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+  if (is_left_over()) {
+    return result().sym_sizes();
+  }
   return sizes_.get([&] {
     SymShape sizes = concat({structure_.raggedness->batch()}, values_.sym_sizes());
     for (int64_t d = 1; d < std::ssize(sizes); ++d) {
@@ -135,6 +165,9 @@ SymIntArrayRef JaggedImpl::sym_sizes_custom() const {
 }
 
 SymIntArrayRef JaggedImpl::sym_strides_custom() const {
+  if (is_left_over()) {
+    return result().sym_strides();
+  }
   return strides_.get([&] {
     const SymInt batch_stride =
         ragged_stride(structure_.along(structure_.dim), values_.sym_stride(structure_.dim - 1));
@@ -150,15 +183,24 @@ at::IntArrayRef JaggedImpl::sizes_custom() const {
   if (!kCanExcuseGradientLayout && is_accumulating_gradient()) {
     return {}; // autograd only compares them to warn
   }
+  if (is_left_over()) {
+    return result().sizes();
+  }
+  if (scope_ && scope_.get() == Scope::watching()) {
+    scope_->refuse("it passes a tensor to code that needs integer sizes");
+  }
   TORCH_CHECK_NOT_IMPLEMENTED(false, "this needs integer sizes, which a jagged tensor of shape ",
                               sym_sizes_custom(), " lacks");
 }
 
 at::IntArrayRef JaggedImpl::strides_custom() const {
-  return sizes_custom();
+  return is_left_over() ? result().strides() : sizes_custom();
 }
 
 SymInt JaggedImpl::sym_numel_custom() const {
+  if (is_left_over()) {
+    return result().sym_numel();
+  }
   if (structure_.batch.is_hidden() && !structure_.raggedness->opaque()) {
     return product(sym_sizes_custom()); // each sequence has its own count
   }
@@ -182,6 +224,9 @@ int64_t JaggedImpl::storage_offset_custom() const {
 }
 
 c10::SymBool JaggedImpl::sym_is_contiguous_custom(at::MemoryFormat format) const {
+  if (is_left_over()) {
+    return result().is_contiguous(format);
+  }
   if (structure_.raggedness->has_holes()) {
     return false;
   }

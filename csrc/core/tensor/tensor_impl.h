@@ -1,15 +1,12 @@
 #pragma once
 
 #include "core/layout/structure.h"
+#include "core/scope.h"
 
 namespace jagged {
 
 // The backend key, which makes torch treat a jagged tensor as a nested one.
 constexpr c10::DispatchKey kJaggedKey = c10::DispatchKey::NestedTensorPrivateUse3;
-// The key at which rules run. torch keeps it free for wrapper tensors, ahead of autograd, dispatch
-// modes and its own decompositions. A rule on the backend key would hide those decompositions from
-// torch's own nested tensors.
-constexpr c10::DispatchKey kRuleKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 
 // Set on a copy, such as x[:, 1:], that dense code expects to be a view; see
 // ops/aten/engine/write.h.
@@ -43,6 +40,11 @@ class JaggedImpl final : public c10::TensorImpl {
   void set_origin(OriginPtr origin) { origin_ = std::move(origin); }
   const GuessPtr& guess() const { return guess_; }
   void set_guess(GuessPtr guess) { guess_ = std::move(guess); }
+  // The scope that made the tensor, if its batch is hidden.
+  const ScopePtr& scope() const { return scope_; }
+  void set_scope(ScopePtr scope) { scope_ = std::move(scope); }
+  // Whether the tensor has outlived its scope, and now reads as a result; see current().
+  bool is_left_over() const { return scope_ && scope_->shows_batch(); }
   // A new tensor on the same memory, with no autograd history and no guess.
   Tensor detached(const c10::VariableVersion& version) const;
 
@@ -67,16 +69,21 @@ class JaggedImpl final : public c10::TensorImpl {
   c10::SymBool sym_is_contiguous_custom(at::MemoryFormat format) const override;
   c10::SymBool sym_is_non_overlapping_and_dense_custom() const override { return false; }
   bool is_strides_like_custom(at::MemoryFormat) const override { return false; }
-  at::Layout layout_custom() const override { return at::kJagged; }
+  at::Layout layout_custom() const override;
 
  private:
   const char* tensorimpl_type_name() const override { return "JaggedImpl"; }
+
+  // What a tensor that is left over reads as, without autograd history.
+  const Tensor& result() const;
 
   Tensor values_;
   Structure structure_;
   OriginPtr origin_;
   GuessPtr guess_;
+  ScopePtr scope_;
   Lazy<SymShape> sizes_, strides_;
+  Lazy<Tensor> result_;
 };
 
 // The number of dims that a channels-last format is for, and 0 for any other format. The values of
@@ -115,8 +122,9 @@ inline bool has_hidden_batch(const Tensor& tensor) {
   return is_jagged(tensor) && position_of(tensor).is_hidden();
 }
 
-// The tensor, or its replacement if its Guess has proved wrong. Code outside a rule must call this
-// before it reads the values or the structure.
+// The tensor, or what stands for it: its replacement if its Guess has proved wrong, and a view that
+// shows its batch if it has outlived its scope. That view may be dense. Code outside a rule must
+// call this before it reads the values or the structure.
 Tensor current(const Tensor& tensor);
 
 } // namespace jagged

@@ -2,6 +2,7 @@
 
 #include <c10/core/StreamGuard.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 namespace jagged {
 namespace {
@@ -9,25 +10,50 @@ namespace {
 namespace autograd = torch::autograd;
 using autograd::variable_list;
 
+// Whether the backward pass under way gives gradients to jagged tensors alone.
+bool differentiates_only_jagged() {
+  const auto* nodes = autograd::get_current_graph_task_exec_info();
+  return nodes != nullptr && !nodes->empty() && std::ranges::all_of(*nodes, [](const auto& entry) {
+    const auto& [node, info] = entry;
+    const bool is_wanted =
+        info.captures_ || (info.needed_ && dynamic_cast<autograd::AccumulateGrad*>(node));
+    return !is_wanted || node->input_metadata(0).is_nested_tensor();
+  });
+}
+
 struct UnwrapBackward final : autograd::Node {
   Structure structure;
+  ScopePtr scope;
 
-  explicit UnwrapBackward(Structure of) : structure(std::move(of)) {}
+  explicit UnwrapBackward(const JaggedImpl& x) : structure(x.structure()), scope(x.scope()) {}
   std::string name() const override { return "JaggedUnwrapBackward"; }
   variable_list apply(variable_list&& grads) override {
-    return {grads[0].defined() ? wrap({grads[0], structure}) : Tensor()};
+    if (!grads[0].defined()) {
+      return {Tensor()};
+    }
+    const Enter unwatched(nullptr, true);
+    Tensor grad = wrap({grads[0], structure});
+    impl_of(grad).set_scope(scope);
+    return {std::move(grad)};
   }
 };
 
 struct WrapBackward final : autograd::Node {
   Structure structure;
+  ScopePtr scope;
 
-  explicit WrapBackward(Structure of) : structure(std::move(of)) {}
+  explicit WrapBackward(const JaggedImpl& x) : structure(x.structure()), scope(x.scope()) {}
   std::string name() const override { return "JaggedWrapBackward"; }
   variable_list apply(variable_list&& grads) override {
     if (!grads[0].defined()) {
       return {Tensor()};
     }
+    // A tensor that all sequences share gets the sum of their gradients, and no split could undo it.
+    if (scope && scope->watcher != nullptr && !scope->is_resumed() &&
+        !differentiates_only_jagged()) {
+      scope->refuse("it takes the gradient of a tensor that all sequences share");
+    }
+    const Enter unwatched(nullptr, true);
     // The engine cannot compare lengths or the place of the batch dim, so that is done here.
     const Tensor grad = current(grads[0]);
     TORCH_CHECK(
@@ -40,9 +66,9 @@ struct WrapBackward final : autograd::Node {
 };
 
 template <class Backward>
-void record(const Tensor& input, const Tensor& output, const Structure& structure) {
+void record(const Tensor& input, const Tensor& output) {
   if (records_gradient(input)) {
-    const auto node = make_node<Backward>(structure);
+    const auto node = make_node<Backward>(impl_of(is_jagged(input) ? input : output));
     node->set_next_edges(autograd::collect_next_edges(input));
     // The engine cannot pass a jagged gradient from one stream to another. So this node takes the
     // stream of the next, and it is the dense gradient before it that crosses.
@@ -118,7 +144,7 @@ Tensor values_view(const Tensor& x, bool exposed) {
   }
   Tensor values = as_view(x, impl.values().tensor_data(), std::make_unique<UnwrapReplay>(at_offset),
                           [structure](const Tensor& view) { return wrap_view({view, structure}); });
-  record<UnwrapBackward>(x, values, structure);
+  record<UnwrapBackward>(x, values);
   return values;
 }
 
@@ -127,6 +153,11 @@ Tensor values_view(const Tensor& x, bool exposed) {
 bool records_gradient(const Tensor& tensor) {
   return tensor.requires_grad() && at::GradMode::is_enabled() &&
          !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
+}
+
+bool has_foreign_history(const Tensor& x) {
+  const autograd::Node* node = autograd::impl::grad_fn_unsafe(x);
+  return node != nullptr && typeid(*node) != typeid(WrapBackward);
 }
 
 void refuse_tangent(std::string_view op, const Tensor& tensor) {
@@ -150,7 +181,7 @@ Jagged unwrap(const Tensor& x) {
   const JaggedImpl& impl = impl_of(x);
   Jagged result{records_gradient(x) ? impl.values().tensor_data() : impl.values(),
                 impl.structure()};
-  record<UnwrapBackward>(x, result.values, result.structure);
+  record<UnwrapBackward>(x, result.values);
   return result.raggedness().has_holes() ? result.packed() : result;
 }
 
@@ -158,7 +189,7 @@ Tensor wrap(const Jagged& x) {
   const bool plain =
       x.values.unsafeGetTensorImpl()->autograd_meta() == nullptr && x.values.use_count() == 1;
   Tensor result = JaggedImpl::make(plain ? x.values : x.values.tensor_data(), x.structure);
-  record<WrapBackward>(x.values, result, x.structure);
+  record<WrapBackward>(x.values, result);
   return result;
 }
 
@@ -174,7 +205,7 @@ Tensor wrap_view(const Jagged& x) {
   Tensor result = as_view(x.values, JaggedImpl::make(x.values.tensor_data(), x.structure),
                           std::make_unique<WrapReplay>(x.structure),
                           [](const Tensor& view) { return unwrap_view(view).values; });
-  record<WrapBackward>(x.values, result, x.structure);
+  record<WrapBackward>(x.values, result);
   return result;
 }
 

@@ -69,6 +69,10 @@ class ReplayViews {
 // Whether an op on this tensor is being recorded by autograd.
 bool records_gradient(const Tensor& tensor);
 
+// Whether the last step in the history of a jagged tensor is not a rule's, as after an
+// autograd.Function.
+bool has_foreign_history(const Tensor& x);
+
 // Raises if the tensor carries a forward-mode tangent, which would be dropped.
 void refuse_tangent(std::string_view op, const Tensor& tensor);
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.compiling import compile_for_all
-from .._warnings import warn
+from .._compile.for_all import compile_for_all
+from .._tensor.warnings import warn
 from .tiles import Function
 
 _BLOCK = 128

@@ -1,5 +1,6 @@
 """`flex_attention` on jagged tensors. Both entry points receive the function that they patch."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator
@@ -9,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..convert import from_lengths, to_lengths
+from .. import _C
+from .._tensor.convert import from_lengths, to_lengths
+from .._tensor.internals import tree_map_only
 from . import compiled
 from .dealing import Dealer
 from .recompute import attend_without_keeping
@@ -192,7 +195,37 @@ def _flex_attention(
     return (shaped(output), shaped(statistics[0][..., 0])) if return_lse else shaped(output)
 
 
+def _batch_of_one(function: Function, place: int) -> Function:
+    """In a scope, the index of the batch is 0 for every sequence."""
+    return lambda *args: function(*args[:place], args[place] * 0, *args[place + 1 :])
+
+
+def _in_scope(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Function | None,
+    block_mask: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Steps out of the scope, with the real batch."""
+    from torch.nn.attention.flex_attention import noop_mask
+
+    if block_mask is not None and block_mask.mask_mod is not noop_mask:
+        block_mask = copy.copy(block_mask)
+        block_mask.mask_mod = _batch_of_one(block_mask.mask_mod, 0)
+    score_mod = score_mod and _batch_of_one(score_mod, 1)
+    try:
+        operands = list(map(_C.show, (query, key, value)))
+        with _C.Outside():
+            results = _flex_attention(*operands, score_mod, block_mask, *args, **kwargs)
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        _C.refuse(f"flex_attention fails: {error}")
+    return tree_map_only(Tensor, lambda x: _C.hide(x, True), results)
+
+
 def flex_attention(original: object, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():  # The tiles depend on the lengths.
         return torch.compiler.disable(_flex_attention)(*args, **kwargs)
-    return _flex_attention(*args, **kwargs)
+    return (_in_scope if _C.is_in_scope() else _flex_attention)(*args, **kwargs)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from .._compat.mapping import map_nested
+from .nested_vmap import map_nested
 
 Function = Callable[..., Tensor]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..validate import integers, offsets_of
+from .._tensor.validate import integers, offsets_of
 
 _OP = "varlen_attn"
 

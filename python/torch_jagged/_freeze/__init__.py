@@ -5,8 +5,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from .._compat.multihead import FROZEN_LINEAR
-from .._warnings import warn
+from .._patches.multihead import FROZEN_LINEAR
+from .._tensor.warnings import warn
 from .fusion import FusedForward, fuse
 from .layers import FrozenForward, FrozenLinear, frozen_forward, is_linear, repack
 from .packed import can_pack

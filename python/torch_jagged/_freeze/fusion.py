@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from .._compat.modules import children_of, forward_hook_count
+from .._scope.modules import children_of, forward_hook_count
 from .layers import FrozenForward, frozen_forward, is_taken
 from .tracing import graph_of
 

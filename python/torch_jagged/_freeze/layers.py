@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._compat.modules import is_transformed
-from .._compat.tensor import JaggedTensor
+from .._scope.modules import is_transformed
+from .._tensor.tensor import JaggedTensor
 from .packed import Packed, Refusing, project, stamp_of
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat.modules import version_of
+from .._scope.modules import version_of
 
 _PANEL = 16
 _SAMPLE = 32  # bytes

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._compat.modules import version_of
+from .._scope.modules import version_of
 from .layers import FrozenForward, frozen_forward
 from .packed import Packed, project, stamp_of
 

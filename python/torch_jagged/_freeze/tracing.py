@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from .._warnings import is_users
+from .._tensor.warnings import is_users
 
 _UNSEEN = (
     "_IF_",

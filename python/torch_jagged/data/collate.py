@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from .._empties import match_empty
-from .._lists import join
-from .._records import fields_of, rebuild
-from ..convert import from_lengths
+from .._tensor.convert import from_lengths
+from .._tensor.empties import match_empty
+from .._tensor.lists import join
+from .._tensor.records import fields_of, rebuild
 from ..io.values import as_tensor, refuse_missing
 from .kinds import Kind, has_numeric_dtype, kind_of, kind_of_lists
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._records import fields_of
+from .._tensor.records import fields_of
 from ..io.values import are_plain_numbers
 
 

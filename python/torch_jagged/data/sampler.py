@@ -9,9 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from ..integrations import accelerate, lightning
-from ..validate import integers
-from . import packing
+from .._tensor.validate import integers
+from . import accelerate, lightning, packing
 
 _OP = "TokenBudgetSampler"
 
@@ -39,10 +38,6 @@ class TokenBudgetSampler(Sampler[list[int]]):
             if there is one when the sampler is made, or if Lightning starts one later. In a loader
             that accelerate has prepared, its ranks count in place of `rank` and `world_size`.
     """
-
-    # Samplers that release 0.2 pickled lack these two.
-    _epoch = 0
-    _awaits_group = False
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..validate import assemble, host_lengths, integers, offsets_of, parts_of
+from .._tensor.validate import assemble, host_lengths, integers, offsets_of, parts_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -6,7 +6,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..validate import assemble, host_lengths, integers, offsets_of, optional_module, parts_of
+from .._tensor.validate import (
+    assemble,
+    host_lengths,
+    integers,
+    offsets_of,
+    optional_module,
+    parts_of,
+)
 
 
 def _classes(op: str) -> Any:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._empties import match_empty
-from .._lists import join
-from ..validate import assemble, integers, offsets_of, optional_module, parts_of
+from .._tensor.empties import match_empty
+from .._tensor.lists import join
+from .._tensor.validate import assemble, integers, offsets_of, optional_module, parts_of
 from .arrow_column import ColumnReader
 from .values import as_tensor, refuse_missing
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from ..validate import optional_module
+from .._tensor.validate import optional_module
 from .values import as_tensor
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from ..validate import native, optional_module
+from .._tensor.validate import native, optional_module
 
 FORMAT_VERSION = 1
 _KEY = "torch_jagged"

@@ -101,6 +101,29 @@ def check_ddp(rank):
         )
 
 
+class Branching(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x + 0 if x.size(1) > 3 else x)
+
+
+def check_ddp_around_a_scope_that_splits(rank):
+    ddp = nn.parallel.DistributedDataParallel
+    trains_as_one_process(rank, lambda model: ddp(torch_jagged.batched(Branching(model))))
+
+
+def check_a_scope_never_repeats_a_collective(rank):
+    def function(x):
+        dist.all_reduce(torch.ones(1))
+        return x * 2 if x.size(1) > 3 else x
+
+    with pytest.raises(RuntimeError, match="has called a collective and must now start again"):
+        torch_jagged.batched(function)(jagged(batches(2)[rank]))
+
+
 def check_fsdp(rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -112,6 +135,9 @@ def check_fsdp(rank):
         return model
 
     trains_as_one_process(rank, shard, lambda grad: grad.full_tensor())
+    trains_as_one_process(
+        rank, lambda model: torch_jagged.batched(shard(model)), lambda grad: grad.full_tensor()
+    )
 
 
 CHECKS = [name for name in globals() if name.startswith("check_")]

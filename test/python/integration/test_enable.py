@@ -3,6 +3,7 @@
 import functools
 import inspect
 import pickle
+import subprocess
 import sys
 import traceback
 
@@ -15,12 +16,13 @@ from torch.nested import nested_tensor
 
 import torch_jagged
 from torch_jagged import JaggedTensor
-from torch_jagged._compat import patches
+from torch_jagged import _patches as patches
+from torch_jagged._patches import table
 
 X, IDS = torch.linspace(0.1, 0.9, 24).view(2, 3, 4), torch.tensor([[1, 2], [0, 0]])
-OWNERS = list({patch.owner: None for patch in patches.PATCHES})
-[BAG] = (patch for patch in patches.PATCHES if patch.name == "embedding_bag")
-each_patch = pytest.mark.parametrize("patch", patches.PATCHES, ids=lambda patch: patch.name)
+OWNERS = list({patch.owner(): None for patch in table.PATCHES})
+[BAG] = (patch for patch in table.PATCHES if patch.name == "embedding_bag")
+each_patch = pytest.mark.parametrize("patch", table.PATCHES, ids=lambda patch: patch.name)
 
 
 @pytest.fixture(autouse=True)
@@ -35,12 +37,12 @@ def before_and_after(observe):
 
 
 def function_of(patch):
-    found = getattr(patch.owner, patch.name)
+    found = getattr(patch.owner(), patch.name)
     return getattr(found, "__func__", found)
 
 
 def state():
-    functions = map(function_of, patches.PATCHES)
+    functions = map(function_of, table.PATCHES)
     parts = [
         (f, id(f.__code__), f.__defaults__, f.__kwdefaults__, dict(vars(f))) for f in functions
     ]
@@ -70,12 +72,12 @@ def test_a_function_looks_the_same(patch):
     def looks():
         f = function_of(patch)
         source = patch.condition and inspect.getsource(f)
-        pickled = pickle.dumps(getattr(patch.owner, patch.name))
+        pickled = pickle.dumps(getattr(patch.owner(), patch.name))
         return f, inspect.signature(f), f.__doc__, dict(vars(f)), source, pickled
 
     before, after = before_and_after(looks)
     assert before == after
-    assert pickle.loads(after[-1]) == getattr(patch.owner, patch.name)
+    assert pickle.loads(after[-1]) == getattr(patch.owner(), patch.name)
 
 
 @pytest.mark.parametrize("name", ["empty", "ones", "rand", "randn", "zeros"])
@@ -126,7 +128,7 @@ def test_a_failure_in_the_last_step_is_rolled_back(monkeypatch):
     j = jagged(sequences()).size(1)
     torch_jagged.disable()
     before = state()
-    monkeypatch.setattr(patches, "_TAKE_SEVERAL_SIZES", [torch.ones, "no function"])
+    monkeypatch.setattr(table, "TAKE_SEVERAL_SIZES", [torch.ones, "no function"])
     with pytest.raises(RuntimeError, match="expected a built-in function"):
         torch_jagged.enable()
     assert state() == before
@@ -287,5 +289,30 @@ def test_stock_nested_tensors_still_compile(function):
     torch.testing.assert_close(got.values(), function(x).values())
 
 
-def test_no_kernel_is_registered_on_a_vendors_key():
-    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::arange", "PrivateUse1")
+def test_a_bare_import_changes_nothing_of_torch():
+    """But for the kernels on the keys that only our tensors carry."""
+    script = """
+import sys, torch
+def state():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    lines = (line for name in names for line in (name, *torch._C._dispatch_dump(name).splitlines()))
+    owners = [module for name, module in sys.modules.items() if name in loaded]
+    owners += [torch.Tensor, torch._C.TensorBase, torch.nn.Module, torch.SymInt]
+    members = [(key, value, getattr(value, "__code__", None))
+               for owner in owners for key, value in vars(owner).items()
+               if type(value) in (type(state), type(len), type, type(list.pop))]
+    return [line for line in lines if "PrivateUse3" not in line], members
+loaded = {name for name in sys.modules if name.partition(".")[0] == "torch"}
+kernels, members = state()
+import torch_jagged
+now = state()
+assert now[0] == kernels, set(now[0]) ^ set(kernels)
+assert set(members) <= set(now[1]), set(members) - set(now[1])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_table_of_patches_gives_each_a_reason():
+    assert all(patch.reason for patch in table.PATCHES)
+    assert len({(patch.path, patch.name) for patch in table.PATCHES}) == len(table.PATCHES)

@@ -296,18 +296,6 @@ def test_copies_are_adapted_and_independent(copier):
     assert seen[-1].is_nested
 
 
-def test_a_model_that_the_last_release_pickled_still_runs():
-    plain = build("BertModel")
-    old = copy.deepcopy(plain)
-    old.config._attn_implementation = "torch_jagged_sdpa"
-    old.forward = object.__new__(torch_jagged.huggingface._Forward)
-    old.forward.__setstate__({"model": old, "previous": None})
-    rows = prompts()
-    assert_close(old(jagged(rows))[0][2], plain(rows[2][None])[0][0])
-    assert_close(old(**padded(rows))[1], plain(**padded(rows))[1])
-    assert "forward" not in vars(restore(old))
-
-
 def test_a_replica_runs_its_own_modules():
     model = adapt(build("BertModel"))
     replica = model._replicate_for_data_parallel()

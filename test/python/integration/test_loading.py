@@ -302,13 +302,6 @@ def test_a_lucky_first_epoch_still_reshuffles():
     assert len(orders) > 4
 
 
-def test_a_sampler_that_release_0_2_pickled():
-    state = {"_lengths": [2, 2, 3], "_max_tokens": 4, "_shuffle": False, "_seed": 0}
-    sampler = TokenBudgetSampler.__new__(TokenBudgetSampler)
-    vars(sampler).update(state, _rank=1, _world_size=2, _batches=[[2]])
-    assert list(sampler) == [[2]]
-
-
 def test_epochs():
     sampler = TokenBudgetSampler(torch.arange(50), 100, seed=3)
     first = list(sampler)

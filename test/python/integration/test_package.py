@@ -130,38 +130,6 @@ def test_the_wheel_lists_every_subpackage():
     assert sorted(listed) == sorted(path.parent.name for path in PACKAGE.glob("*/__init__.py"))
 
 
-# What a pickle from release 0.2 can name, by module.
-RELEASED = {
-    "_arrays": "from_arrow from_numpy to_arrow to_numpy",
-    "_collate": "collate",
-    "_forms": "from_batch_index from_cu_seqlens from_lengths from_packed_sequence from_padded "
-    "to_batch_index to_cu_seqlens to_lengths to_packed_sequence to_padded",
-    "_lists": "pack unpack",
-    "_patches": "disable enable",
-    "_safetensors": "load_safetensors save_safetensors",
-    "_sampler": "TokenBudgetSampler",
-    "_size": "RaggedSize",
-    "_storage": "rebuild",
-    "_tensor": "JaggedTensor",
-    "distributed": "all_gather all_to_all",
-    "huggingface": "_Forward adapt",
-}
-
-
-def test_released_paths_unpickle_in_a_fresh_process():
-    done = python(f"""
-import pickle, sys
-for module, names in {RELEASED}.items():
-    assert "transformers" not in sys.modules
-    for name in names.split():
-        found = pickle.loads(f"ctorch_jagged.{{module}}\\n{{name}}\\n.".encode())
-        package = sys.modules["torch_jagged"]
-        assert found is getattr(getattr(package, module), name) is getattr(package, name, found)
-        assert pickle.loads(pickle.dumps(found)) is found
-""")
-    assert done.returncode == 0, done.stderr
-
-
 def test_new_files_name_the_released_path():
     x = torch_jagged.collate([[1, 2], [3]])
     assert b"ctorch_jagged._storage\nrebuild\n" in pickle.dumps(x, protocol=2)
@@ -217,7 +185,14 @@ def test_private_uses_are_recognised(source):
     assert list(private_uses(source))
 
 
-def test_only_compat_uses_private_parts_of_torch():
-    files = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE / "_compat"]
-    assert len(files) > 10
-    assert [(path.name, use) for path in files for use in private_uses(path.read_text())] == []
+def test_each_file_that_uses_private_parts_of_torch_says_why():
+    """Only the layers from the scope down may do so."""
+    allowed = ("_tensor", "_patches", "_compile", "_attention", "_scope")
+    sources = {path: path.read_text() for path in PACKAGE.rglob("*.py")}
+    assert len(sources) > 10
+    assert [
+        (path.name, use)
+        for path, source in sources.items()
+        if path.parent.name not in allowed or "Private parts of torch" not in source
+        for use in private_uses(source)
+    ] == []

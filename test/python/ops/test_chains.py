@@ -26,6 +26,14 @@ def test_chains_match_the_loop():
     assert report.share("unstable") + report.share("open") < 0.01
 
 
+def test_chains_in_a_scope_match_the_loop():
+    report = chains.Report(SEEDS, chains.check_in_scope)
+    for kind in chains.FAILURES:
+        if report.counts[kind]:
+            pytest.fail(f"{dict(report.counts)}\n\n{report.shortest(kind)}", pytrace=False)
+    assert report.share("right") >= LEAST_SHARE_RIGHT, report.refusals.most_common(10)
+
+
 @pytest.mark.parametrize("first", range(0, 24, 6))
 def test_compiled_chains_match_the_loop(first):
     report = chains.Report(range(first, first + 6), chains.check_compiled)

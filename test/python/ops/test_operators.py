@@ -5,8 +5,10 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import FAMILIES, FULL_PRECISION, NEED_ROWS, WRITES
+from cases import FAMILIES, FULL_PRECISION, IN_SCOPE, NEED_ROWS, WRITES
 from oracle import LAYOUTS, LENGTHS, OTHER_LENGTHS, TOLERANCE, check, sequences, tokens
+
+from torch_jagged import batched
 
 pytestmark = [
     pytest.mark.devices,
@@ -49,6 +51,8 @@ def program_of(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, 
 
 def run(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, writes=False, **options):
     program, arguments, weight = program_of(case, lengths, other, dtype, writes)
+    if options.pop("scoped", False):
+        program = batched(program, per_sequence=("c", "m"))
     check(program, *arguments, parameters=[weight], **options)
 
 
@@ -103,3 +107,28 @@ def test_writes(case, layout):
     run(case, writes=True, layout=layout, order=2)
     with torch.inference_mode():
         run(case, writes=True, layout=layout, order=0)
+
+
+@pytest.mark.parametrize("layout", ["packed", "holes"])
+@pytest.mark.parametrize("case", EVERY + IN_SCOPE)
+def test_in_a_scope(case, layout):
+    run(case, layout=layout, scoped=True, tol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
+@pytest.mark.parametrize("case", ANY_LENGTHS)
+def test_empty_sequences_in_a_scope(case):
+    run(case, lengths=(0, 3, 0, 1, 4), other=(2, 0, 0, 3, 1), scoped=True, tol=1e-7)
+
+
+@pytest.mark.parametrize("case", EVERY + IN_SCOPE)
+def test_a_scope_whose_sizes_all_coincide(case):
+    run(case, lengths=(6,) * 6, other=(6,) * 6, scoped=True, tol=1e-7)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("case", WRITES)
+def test_writes_in_a_scope(case, layout):
+    run(case, writes=True, layout=layout, scoped=True, order=2)
+    with torch.inference_mode():
+        run(case, writes=True, layout=layout, scoped=True, order=0)

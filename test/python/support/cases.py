@@ -228,6 +228,29 @@ t.sub_(y[:, :1]) ; t[..., j % 6].zero_() ; t[..., j % 6] = s
 t.permute(1, 2, 0)[j - 1, j % 6] = 1 ; t[:, j - 1, j % 6] += 1
 """)
 
+# These treat each sequence alone only inside `batched`.
+IN_SCOPE = lines("""
+x - x.mean() ; x / x.abs().max() ; x.view(-1, 6).cumsum(0)[None] ; x.flatten().sort().values[None]
+x[0].T.mm(y[0])[None] ; torch.addmm(c, x[0], m[0])[None] ; x[0].mv(c[0])[None] ; s[0].dot(s[0])[None]
+x[s > 0][None] ; x[y > 0][None] ; x[:, s[0] > 0] ; w[i[0]][s[0] > 0][None] ; p[p > 0][None]
+x.masked_select(y > 0)[None] ; x.masked_scatter(y > 0, y) ; (y > 0).nonzero()[None]
+torch.where(s[0] > 0)[0][None] ; x.take(i) ; x[0, s[0].argmax()][None] ; x[0, i % j, i]
+x.index_select(1, i[0] % j) ; x.index_copy(1, s[0].argsort(), y) ; x.index_add(1, i[0] % j, y)
+m[0].index_add(0, i[0], x[0])[None] ; x.index_fill(1, s.argmax()[None], 2)
+x.index_put((i * 0, i % j), y, True) ; x.repeat_interleave(i[0], 1) ; x.masked_fill(y > 0, s.sum())
+torch.histc(i[0].double(), 6, 0, 5)[None] ; i[0].bincount(minlength=6)[None] ; i.unique()[None]
+i.unique_consecutive(return_inverse=True)[1] ; i.flatten().sort(stable=True).indices[None]
+F.mse_loss(x, y)[None] ; F.binary_cross_entropy_with_logits(s, s.sigmoid(), reduction="sum")[None]
+F.cross_entropy(x[0], i[0], w[0].detach().abs(), ignore_index=9, label_smoothing=0.1)[None]
+F.cross_entropy(x.mT, i)[None] ; F.nll_loss(s, (c[:, 0] > 0).long())[None]
+F.embedding_bag(i[0], w, torch.tensor([0, 1]))[None] ; F.embedding_bag(i.T, w, mode="max")[None]
+sdpa(h(torch.cat([x, y], 2)).flatten(2).view(1, 4, j, 3), h(z), h(z), enable_gqa=True)
+sdpa(h(x)[0], h(z)[0], h(z)[0], is_causal=True)[None] ; F.adaptive_avg_pool1d(x[0].T, 2)[None]
+F.conv1d(h(x)[0].mT, w.view(6, 3, 3), padding=1)[None] ; F.adaptive_avg_pool2d(g[0], 2)[None]
+torch.zeros(1, 6, 2).to(x).copy_(F.pad(x.mT, (2 - j, 0))) ; m + x[:, -1:].expand(-1, 6, -1)
+x[:, -2:] + m[:, :2] ; torch.linalg.inv(x.mT @ x + torch.eye(6)) ; c.view(2, 3).T.reshape(1, 6) / j
+""")
+
 FAMILIES = {
     "pointwise": POINTWISE,
     "shapes": SHAPES,

@@ -50,7 +50,7 @@ class Outcome:
     - open: a total over a later dim of the batch's size, which never met a batch. As the manual
       says, it stays one value for each sequence, and `item()` raises;
     - refused: a deliberate error;
-    - eager: right, but a compiled graph fell back to eager code;
+    - slow: right, but a compiled graph or a scope fell back;
     - coincidence: refused, yet right once the batch size and the lengths differ from all sizes;
     - wrong: another answer than the loop's;
     - broken: an error that nobody wrote for this case.

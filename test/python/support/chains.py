@@ -8,6 +8,7 @@ chain_steps.py, and the outcomes in chain_judging.py.
 
 import argparse
 import collections
+import dataclasses
 import faulthandler
 import functools
 import random
@@ -219,6 +220,26 @@ def check(chain):
     return outcome
 
 
+def check_in_scope(chain):
+    """Runs the chain inside `batched`, where no coincidence of sizes may matter."""
+    own = [spec.name for spec in chain.inputs if spec.kind in ("rows", "counts")]
+    lines = (*chain.lines, f"result = {chain.result}.movedim({chain.batch_dim}, 0)")
+    chain = dataclasses.replace(chain, lines=lines, result="result", batch_dim=0)
+    scoped = torch_jagged.batched(chain.per_sequence, per_sequence=own)
+    chain = dataclasses.replace(chain, may_be_nested=(False, True))
+
+    def function(*inputs):
+        return getattr(scoped(*inputs), chain.total)() if chain.total else scoped(*inputs)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        outcome = judge(chain, chain.batch, function)
+    fallbacks = [str(w.message) for w in caught if w.category is torch_jagged.FallbackWarning]
+    if outcome.kind == "refused":
+        return Outcome("broken", outcome.detail)
+    return Outcome("slow", fallbacks[0]) if fallbacks and outcome.kind == "right" else outcome
+
+
 def check_compiled(chain):
     """Runs one compiled function on two batches. A batch that eager code refuses is skipped."""
     torch.compiler.reset()
@@ -234,7 +255,7 @@ def check_compiled(chain):
             kind = "broken" if outcome.kind == "refused" else outcome.kind
             return Outcome(kind, f"on {batch.lengths}: {outcome.detail}")
     fallbacks = [str(w.message) for w in caught if w.category is torch_jagged.FallbackWarning]
-    return Outcome("eager", fallbacks[0]) if fallbacks else outcome
+    return Outcome("slow", fallbacks[0]) if fallbacks else outcome
 
 
 class Report:
@@ -252,7 +273,7 @@ class Report:
 
     def _add(self, chain, outcome):
         self.counts[outcome.kind] += 1
-        if outcome.kind in ("refused", "eager"):
+        if outcome.kind in ("refused", "slow"):
             self.refusals[re.sub(r"[\[(][^a-ik-z]*[\])]|\b\d+\b", "_", outcome.detail)] += 1
         elif outcome.kind in (*FAILURES, "coincidence"):
             self.failures[outcome.kind].append((chain, outcome))
@@ -275,8 +296,9 @@ def main():
     parser.add_argument("--show", type=int, default=5, help="how many failures of each kind")
     parser.add_argument("--verbose", action="store_true", help="print each chain before it runs")
     parser.add_argument("--compiled", action="store_true", help="under torch.compile")
+    parser.add_argument("--scope", action="store_true", help="inside batched")
     options = parser.parse_args()
-    check_one = check_compiled if options.compiled else check
+    check_one = check_compiled if options.compiled else check_in_scope if options.scope else check
 
     def check_aloud(chain):
         print(f"# seed {chain.seed}\n{chain.script()}\n", flush=True)

@@ -33,13 +33,7 @@ Tensor with_batch_at(const Tensor& x, BatchPosition position) {
   if (!position.is_hidden()) {
     return move_dim(x, 0, position.dim());
   }
-  return known_equal(x.sym_size(0), 1) ? x.squeeze(0) : as_uniform(x);
-}
-
-Tensor as_uniform(const Tensor& x) {
-  return wrap_view({x,
-                    {.raggedness = Raggedness::uniform(x.sym_size(0), 1, x.device()),
-                     .batch = BatchPosition::uniform()}});
+  return Scope::current() == nullptr && known_equal(x.sym_size(0), 1) ? x.squeeze(0) : as_uniform(x);
 }
 
 Alignment::Alignment(std::string_view op, at::TensorList operands, int64_t fixed) : op_(op) {
@@ -69,7 +63,7 @@ Alignment::Alignment(std::string_view op, at::TensorList operands, int64_t fixed
     }
     model = model == nullptr || !own.is_hidden() ? &operand : model;
   }
-  if (position_.is_hidden()) {
+  if (position_.is_hidden() && Scope::current() == nullptr) {
     guess(operands, fixed);
   }
 }
@@ -147,7 +141,7 @@ Tensor Alignment::own_slices(const Tensor& batched, const Tensor& shown) const {
 }
 
 Tensor as_batch_if_it_fits(std::string_view op, const Tensor& result, at::TensorList operands) {
-  if (!has_hidden_batch(result) || result.dim() == 0) {
+  if (!has_hidden_batch(result) || result.dim() == 0 || Scope::current() != nullptr) {
     return result;
   }
   const SymInt batch = structure_of(result).raggedness->batch();

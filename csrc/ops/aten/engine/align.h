@@ -2,6 +2,7 @@
 // puts the batch dim of each result where dense code would have it.
 #pragma once
 
+#include "core/tensor/hiding.h"
 #include "ops/aten/engine/call.h"
 
 namespace jagged {
@@ -10,10 +11,8 @@ namespace jagged {
 // a uniform tensor the view is dense.
 Tensor batch_first(const Tensor& x);
 // The reverse of batch_first(), for a jagged or a dense tensor. Hiding the batch dim of a dense
-// tensor makes it uniform, unless the batch has only one sequence.
+// tensor makes it uniform, unless the batch has only one sequence and is in no scope.
 Tensor with_batch_at(const Tensor& batch_first, BatchPosition position);
-// A dense (batch, ...) as a tensor whose batch dim is hidden.
-Tensor as_uniform(const Tensor& x);
 
 // Operands that broadcast against each other, and where their batch dim is among the `rank` dims
 // that they make together.

@@ -39,6 +39,19 @@ Results Results::map(c10::function_ref<Tensor(const Tensor&)> f) && {
   return std::move(*this);
 }
 
+void Call::serve(const c10::OperatorHandle& op, torch::jit::Stack* stack,
+                 c10::function_ref<Results(Call&)> f) {
+  const size_t count = op.schema().arguments().size();
+  const bool alone = stack->size() == count;
+  Call call(op, alone ? std::move(*stack) : torch::jit::pop(*stack, count));
+  Results results = f(call);
+  if (alone) {
+    *stack = std::move(results);
+  } else {
+    stack->insert(stack->end(), results.begin(), results.end());
+  }
+}
+
 std::string_view Call::name() const {
   const std::string_view full = schema().name();
   return full.substr(full.find("::") + 2);
@@ -50,7 +63,8 @@ bool Call::writes(size_t index) const {
 }
 
 bool Call::returns_view() const {
-  return schema().arguments()[0].alias_info() != nullptr && !writes(0);
+  const auto& declared = schema().arguments();
+  return !declared.empty() && declared[0].alias_info() != nullptr && !writes(0);
 }
 
 IValue* Call::find(std::string_view argument) {
@@ -96,6 +110,29 @@ void Call::map_tensors(c10::function_ref<Tensor(const Tensor&)> f) {
   for (IValue& value : arguments_) {
     replace_tensors(value, f);
   }
+}
+
+void Call::map_ragged_sizes(c10::function_ref<SymInt(const SymInt&)> f) {
+  for (IValue& value : arguments_) {
+    if (value.isSymInt() && is_ragged(value.toSymInt())) {
+      value = f(value.toSymInt());
+    } else if (value.isSymIntList()) {
+      std::vector<SymInt> sizes = value.toSymIntVector();
+      for (SymInt& size : sizes) {
+        size = is_ragged(size) ? f(size) : size;
+      }
+      value = SymIntArrayRef(sizes);
+    }
+  }
+}
+
+bool Call::has_ragged_size() const {
+  const auto is_one = [](const IValue& value) {
+    return value.isSymInt() && is_ragged(value.toSymInt());
+  };
+  return std::ranges::any_of(arguments_, [&](const IValue& value) {
+    return value.isList() ? std::ranges::any_of(value.toListRef(), is_one) : is_one(value);
+  });
 }
 
 Results Call::finish() {

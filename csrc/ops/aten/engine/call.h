@@ -36,11 +36,16 @@ class Call {
   Call(const c10::OperatorHandle& op, torch::jit::Stack arguments)
       : op_(op), arguments_(std::move(arguments)) {}
 
+  // Serves a call of the dispatcher: it replaces the arguments on the stack by f's results.
+  static void serve(const c10::OperatorHandle& op, torch::jit::Stack* stack,
+                    c10::function_ref<Results(Call&)> f);
+
   const c10::OperatorHandle& op() const { return op_; }
   const c10::FunctionSchema& schema() const { return op_.schema(); }
   // For messages: without namespace or overload.
   std::string_view name() const;
   torch::jit::Stack& arguments() { return arguments_; }
+  const torch::jit::Stack& arguments() const { return arguments_; }
   // Whether the op writes to this argument, or returns a view of its first.
   bool writes(size_t index) const;
   bool returns_view() const;
@@ -65,6 +70,10 @@ class Call {
   // Every defined tensor among the arguments, those in lists too.
   void for_each_tensor(c10::function_ref<void(const Tensor&)> f) const;
   void map_tensors(c10::function_ref<Tensor(const Tensor&)> f);
+
+  // Whether a ragged size is among the arguments, or in a list of them.
+  bool has_ragged_size() const;
+  void map_ragged_sizes(c10::function_ref<SymInt(const SymInt&)> f);
 
   Results run() const { return Call(*this).finish(); }
   // Like run(), but it consumes the arguments in place of copying them.

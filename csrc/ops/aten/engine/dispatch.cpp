@@ -1,5 +1,6 @@
 // The way from torch's dispatcher to a rule.
-#include <c10/util/ScopeExit.h>
+#include "ops/aten/engine/dispatch.h"
+
 #include "ops/aten/engine/fallback.h"
 #include "ops/aten/engine/forms.h"
 #include "ops/aten/engine/registry.h"
@@ -20,9 +21,6 @@ void refuse(const OperatorHandle& op, Stack*) {
       " has no rule for jagged tensors. Only an op that makes new tensors can run on each sequence "
       "without one. torch_jagged.batched runs any dense code");
 }
-
-// Whether this thread is in a rule. Only the op that the user called falls back.
-thread_local bool is_in_rule = false;
 
 // Refuses what no rule can serve. Returns whether the call is of the common kind, which a rule can
 // take as it is: every batch dim is first, of that there is no doubt, and broadcasting keeps it so.
@@ -59,6 +57,11 @@ Usage usage_of(const Call& call, const Facts& facts) {
   return usage;
 }
 
+Results run_in_place_or_aligned(Call& call, const Entry& entry) {
+  return entry.plain ? run_form(call, *entry.plain)
+                     : run_aligned(call, entry.rule->facts, entry.rule->function);
+}
+
 Results run(Call& call, const Entry& entry) {
   const Rule& rule = *entry.rule;
   // An op with a template may make a tensor from sizes, and so guess at its batch dim.
@@ -69,8 +72,7 @@ Results run(Call& call, const Entry& entry) {
   return with_either_reading(
       std::move(call.arguments()), usage, [op = call.op(), &entry](Stack arguments) {
         Call again(op, std::move(arguments));
-        return entry.plain ? run_form(again, *entry.plain)
-                           : run_aligned(again, entry.rule->facts, entry.rule->function);
+        return run_in_place_or_aligned(again, entry);
       });
 }
 
@@ -136,8 +138,8 @@ Results run_or_fall_back(Call& call, const Entry* entry) {
   const auto by_rule = [&](Call& own) {
     return is_watched() ? run_watched(own, *entry) : run(own, *entry);
   };
-  const bool is_nested = std::exchange(is_in_rule, true);
-  const auto restore = c10::make_scope_exit([is_nested] { is_in_rule = is_nested; });
+  const bool is_nested = is_in_rule(); // only the op that the user called falls back
+  const InRule in_rule;
   if (entry == nullptr) {
     if (is_nested || !may_fall_back(call.schema())) {
       refuse(call.op(), nullptr);
@@ -163,16 +165,55 @@ Results run_or_fall_back(Call& call, const Entry* entry) {
   }
 }
 
-void run_op(const OperatorHandle& op, const Entry* entry, Stack* stack) {
-  const size_t count = op.schema().arguments().size();
-  const bool alone = stack->size() == count;
-  Call call(op, alone ? std::move(*stack) : torch::jit::pop(*stack, count));
-  Results results = run_or_fall_back(call, entry);
-  if (alone) {
-    *stack = std::move(results);
-  } else {
-    stack->insert(stack->end(), results.begin(), results.end());
+// Nothing is in doubt here. The scope itself sees to an op that fails.
+Results run_in_scope(Call& call, const Entry* entry) {
+  bool shows_batch = false;
+  call.for_each_tensor([&](const Tensor& x) {
+    shows_batch = shows_batch || (is_jagged(x) && !has_hidden_batch(x));
+  });
+  if (const Entry* own = shows_batch ? nullptr : scope_entry_of(call.op())) {
+    return own->plain ? run_form(call, *own->plain) : own->rule->function(call);
   }
+  if (entry == nullptr) {
+    refuse(call.op(), nullptr);
+  }
+  if (is_plain(call) && !entry->plain) {
+    return entry->rule->function(call);
+  }
+  return run_in_place_or_aligned(call, *entry);
+}
+
+// A tensor that has outlived its scope reads as a result. A backward pass, and another thread while
+// the scope runs, get the scope's rules.
+std::optional<Results> run_for_a_scope(Call& call) {
+  ScopePtr scope;
+  call.for_each_tensor([&](const Tensor& x) {
+    scope = !scope && is_jagged(x) ? impl_of(x).scope() : scope;
+  });
+  if (!scope) {
+    return std::nullopt;
+  }
+  if (!scope->shows_batch()) {
+    const Enter in_rule(scope.get(), true);
+    return call.finish();
+  }
+  const IValue first = call[0];
+  call.map_tensors(current);
+  Results results = call.finish();
+  if (call.writes(0) && !results.empty()) {
+    results[0] = first;
+  }
+  return results;
+}
+
+void run_op(const OperatorHandle& op, const Entry* entry, Stack* stack) {
+  Call::serve(op, stack, [&](Call& call) {
+    if (Scope::current() != nullptr) {
+      return run_in_scope(call, entry);
+    }
+    std::optional<Results> results = is_in_rule() ? std::nullopt : run_for_a_scope(call);
+    return results ? *std::move(results) : run_or_fall_back(call, entry);
+  });
 }
 
 void run_traced(const OperatorHandle& op, Stack* stack) {
@@ -201,14 +242,17 @@ bool serves_itself(const OperatorHandle& op) {
 }
 
 void serve(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+  if (const Scope* scope = Scope::watching()) {
+    return scope->watcher.load()->serve(op, stack);
+  }
   const Entry* entry = entry_of(op);
   const bool traced = keys.has(DispatchKey::Tracer) &&
                       keys.has(DispatchKey::AutogradFunctionality) && rule_entries().contains(op);
   if (traced) {
     serve_tracer();
   }
-  // Autocast calls the op again once it has cast.
-  if (traced || keys.has_any(c10::autocast_dispatch_keyset) ||
+  // Autocast calls the op again once it has cast. Autograd's threads inherit a scope's key.
+  if (traced || !keys.has(kJaggedKey) || keys.has_any(c10::autocast_dispatch_keyset) ||
       (entry == nullptr && serves_itself(op))) {
     return op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kRuleKey), stack);
   }
@@ -216,6 +260,10 @@ void serve(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
 }
 
 } // namespace
+
+Results run_usual_rule(Call& call) {
+  return run_in_place_or_aligned(call, *entry_of(call.op()));
+}
 
 TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericWrapper, m) {
   m.fallback(torch::CppFunction::makeFromBoxedFunction<serve>());

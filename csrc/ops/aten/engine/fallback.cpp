@@ -1,8 +1,8 @@
 #include "ops/aten/engine/fallback.h"
 
 #include "core/tensor/construct.h"
-#include "core/tracing/front_end.h"
 #include "ops/aten/engine/align.h"
+#include "ops/aten/engine/each_alone.h"
 #include "ops/aten/engine/sequence_calls.h"
 #include "ops/aten/engine/write.h"
 
@@ -31,30 +31,20 @@ bool agree(const Tensor& a, const Tensor& b) {
   return a.allclose(b, 0, share * largest + 1e-6, true);
 }
 
-// The dims of an operand's pieces that are ragged.
-Dims ragged_dims_of(const Operand& operand) {
-  if (!is_jagged(operand.given) || operand.position.is_uniform()) {
-    return {};
-  }
-  Dims dims = structure_of(operand.given).ragged_dims();
-  std::ranges::for_each(dims, [](int64_t& d) { --d; });
-  return dims;
-}
-
 // Some ops update running statistics without declaring it. A trial must not.
 Tensor spare_copy(const Tensor& shared) {
   return shared.dim() == 1 ? shared.clone() : shared;
+}
+
+bool shows_batch(const Tensor& x) {
+  return is_jagged(x) && !has_hidden_batch(x);
 }
 
 class Fallback {
  public:
   explicit Fallback(Call& call) : call_(call), calls_(call) {
     const auto& all = calls_.operands();
-    const auto shows_batch = [](const Operand& x) {
-      return is_jagged(x.given) && !x.position.is_hidden();
-    };
-    const auto shown = std::ranges::find_if(all, shows_batch);
-    model_ = shown != all.end() ? &*shown : nullptr;
+    model_ = &*std::ranges::find_if(all, shows_batch, &Operand::given);
     // The smallest sequence that is not empty, if there is one.
     const auto cost = [&](int64_t i) {
       const int64_t count = c10::multiply_integers(calls_.sizes_of(i));
@@ -131,7 +121,7 @@ class Fallback {
 
   // Other libraries have ops for one sample, such as nms. Their results get the batch as dim 0.
   bool runs_without_batch_dim(const Candidates& candidates) {
-    if (model_ == nullptr || call_.op().operator_name().getNamespace() == "aten") {
+    if (call_.op().operator_name().getNamespace() == "aten") {
       return false;
     }
     for (const auto& [operand, dim] : candidates) {
@@ -149,7 +139,7 @@ class Fallback {
 
   Candidates operands_of_batch_size() const {
     Candidates found;
-    for (size_t k = 0; model_ != nullptr && k < calls_.operands().size(); ++k) {
+    for (size_t k = 0; k < calls_.operands().size(); ++k) {
       const Tensor& given = calls_.operands()[k].given;
       const int64_t dim = given.dim() == model_->given.dim() ? model_->position.dim() : 0;
       if (!is_jagged(given) && given.layout() == at::kStrided && given.dim() > 0 &&
@@ -182,10 +172,7 @@ class Fallback {
   }
 
   bool find_positions(const Tensors& alone) {
-    positions_.assign(alone.size(), BatchPosition::hidden());
-    if (model_ == nullptr) { // Each sequence has a tensor of its own, with no batch dim.
-      return true;
-    }
+    positions_.assign(alone.size(), std::nullopt);
     const Tensors three = run_three();
     if (three.size() != alone.size()) {
       return false;
@@ -194,7 +181,6 @@ class Fallback {
     for (size_t k = 0; k < alone.size(); ++k) {
       const at::IntArrayRef sizes = alone[k].sizes();
       if (alone[k].numel() == 0 && sizes == three[k].sizes()) {
-        positions_[k].reset();
         continue;
       }
       const int64_t dim = std::ranges::mismatch(sizes, three[k].sizes()).in1 - sizes.begin();
@@ -233,7 +219,7 @@ class Fallback {
 
   Tensor without_batch(const Tensor& result, size_t index) const {
     const auto& position = positions_[index];
-    if (!position || position->is_hidden() || drops_batch_dim_) {
+    if (!position || drops_batch_dim_) {
       return result;
     }
     TORCH_CHECK_NOT_IMPLEMENTED(result.dim() > position->dim() && result.size(position->dim()) == 1,
@@ -263,7 +249,7 @@ class Fallback {
     const auto longer = [](int64_t length) { return 2 * length + 32; };
     const auto repeated = [&](const Operand& operand, Tensor piece, size_t) {
       TORCH_CHECK(!is_jagged(operand.given) || is_inexact(piece));
-      for (const int64_t d : ragged_dims_of(operand)) {
+      for (const int64_t d : operand.ragged_dims()) {
         const int64_t length = piece.size(d);
         piece = piece.index_select(d, iota(longer(length), piece.device()).remainder(length));
       }
@@ -280,17 +266,6 @@ class Fallback {
     return *grown_;
   }
 
-  // Whether the pieces are as long in this dim as some operand is in a ragged one.
-  bool follows_lengths(const Tensors& pieces, int64_t dim) const {
-    return std::ranges::any_of(calls_.operands(), [&](const Operand& operand) {
-      return std::ranges::any_of(ragged_dims_of(operand), [&](int64_t ragged) {
-        return std::ranges::equal(pieces, operand.pieces, [&](const Tensor& a, const Tensor& b) {
-          return a.size(dim) == b.size(ragged);
-        });
-      });
-    });
-  }
-
   // A dim is ragged if it depends on the lengths, even where the sequences happen to agree in it.
   Dims ragged_dims(const Tensors& pieces, size_t index) {
     const Tensor& own = pieces[sample_];
@@ -299,10 +274,7 @@ class Fallback {
       const auto differs = [&](const Tensor& piece) { return piece.size(d) != own.size(d); };
       (std::ranges::any_of(pieces, differs) ? dims : others).push_back(d);
     }
-    size_t most = 0;
-    for (const Operand& operand : calls_.operands()) {
-      most = std::max(most, ragged_dims_of(operand).size());
-    }
+    const size_t most = calls_.most_ragged_dims();
     if (others.empty() || dims.size() >= 2 || (!dims.empty() && dims.size() >= most)) {
       return dims;
     }
@@ -312,7 +284,7 @@ class Fallback {
     const bool is_known = grown.defined() && grown.dim() == own.dim();
     for (const int64_t d : others) {
       if (is_known ? grown.size(d) != own.size(d) && dims.size() < 2
-                   : follows_lengths(pieces, d) && dims.size() < most) {
+                   : calls_.follows_lengths(pieces, d) && dims.size() < most) {
         dims.push_back(d);
       }
     }
@@ -328,14 +300,6 @@ class Fallback {
   std::optional<Tensors> grown_;
 };
 
-void warn(const std::string& message) {
-  if (const FrontEnd* binding = front_end.load()) {
-    binding->warn_of_fallback(message);
-  } else {
-    TORCH_WARN(message);
-  }
-}
-
 } // namespace
 
 bool may_fall_back(const c10::FunctionSchema& schema) {
@@ -349,6 +313,11 @@ bool may_fall_back(const c10::FunctionSchema& schema) {
 }
 
 Results fall_back(Call& call, const std::optional<std::string>& refusal) {
+  bool is_shown = false;
+  call.for_each_tensor([&](const Tensor& x) { is_shown = is_shown || shows_batch(x); });
+  if (!is_shown) {
+    return run_each_alone(call, refusal.has_value());
+  }
   std::optional<Fallback> fallback;
   try {
     TORCH_CHECK_NOT_IMPLEMENTED(
@@ -359,10 +328,7 @@ Results fall_back(Call& call, const std::optional<std::string>& refusal) {
     TORCH_CHECK_NOT_IMPLEMENTED(!refusal, *refusal);
     throw;
   }
-  warn(c10::str(
-      call.schema().name(), " runs on each sequence",
-      fallback->drops_batch_dim() ? " without a batch dim" : "", ", because ",
-      refusal ? "its rule does not cover these operands" : "it has no rule for jagged tensors"));
+  warn_of_loop(call, refusal.has_value(), fallback->drops_batch_dim() ? " without a batch dim" : "");
   return fallback->run();
 }
 

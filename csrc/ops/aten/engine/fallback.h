@@ -1,6 +1,7 @@
 // The safety net: an op that no rule serves runs on each sequence, and warns.
 //
-// Nothing is declared about such an op, so its facts are found by a trial on one short sequence.
+// Nothing is declared about such an op. If an operand shows its batch, the op may work across it,
+// so its facts are found by a trial on one short sequence. Otherwise each_alone.h serves.
 // The op runs on that sequence alone, and on a batch of three that has it at both ends. If both
 // ends equal the lone result, the op treats each sequence independently. The trial also shows where
 // each result has its batch dim, and which dense operands hold a row for each sequence.

@@ -121,11 +121,18 @@ const Entry* entry_of(const OperatorHandle& op) {
     return &found->second;
   }
   static const Entry pointwise = [] {
+    const auto tables = RuleTable::all();
     const RuleTable* table =
-        *std::ranges::find(RuleTable::all(), std::optional(at::Tag::pointwise), &RuleTable::tag);
+        *std::ranges::find(tables, std::optional(at::Tag::pointwise), &RuleTable::tag);
     return Entry{table->family, &table->rules.front()};
   }();
   return op.hasTag(at::Tag::pointwise) && !op.schema().is_mutable() ? &pointwise : nullptr;
+}
+
+const Entry* scope_entry_of(const OperatorHandle& op) {
+  static const Registry registry(RuleTable::all(/*in_scope=*/true));
+  const auto found = registry.entries.find(op);
+  return found != registry.entries.end() ? &found->second : nullptr;
 }
 
 std::vector<std::string> table_faults(const std::vector<const RuleTable*>& tables) {

@@ -16,6 +16,9 @@ const std::unordered_map<c10::OperatorHandle, Entry>& rule_entries();
 // Null for an op with no rule. Another library's op has one if it is tagged as pointwise.
 const Entry* entry_of(const c10::OperatorHandle& op);
 
+// The same among the tables of the family kInScope.
+const Entry* scope_entry_of(const c10::OperatorHandle& op);
+
 // Mistakes in these tables: an op that is unknown or listed twice, or facts that do not fit its
 // schema.
 std::vector<std::string> table_faults(const std::vector<const RuleTable*>& tables);

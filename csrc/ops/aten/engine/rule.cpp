@@ -32,8 +32,12 @@ RuleTable::~RuleTable() {
   std::erase(tables(), this);
 }
 
-const std::vector<const RuleTable*>& RuleTable::all() {
-  return tables();
+std::vector<const RuleTable*> RuleTable::all(bool in_scope) {
+  std::vector<const RuleTable*> chosen = tables();
+  std::erase_if(chosen, [&](const RuleTable* table) {
+    return (std::string_view(table->family) == kInScope) != in_scope;
+  });
+  return chosen;
 }
 
 } // namespace jagged

@@ -66,6 +66,9 @@ struct Rule {
   Facts facts;
 };
 
+// The family of the rules that a scope tries first. Their operands are dense or hide their batch.
+inline constexpr const char* kInScope = "In a scope";
+
 // A static object of this type adds its rules. The first rule also takes every op that has `tag`.
 struct RuleTable {
   RuleTable(const char* family, std::vector<Rule> rules, std::optional<at::Tag> tag = std::nullopt);
@@ -73,7 +76,8 @@ struct RuleTable {
   RuleTable& operator=(const RuleTable&) = delete;
   ~RuleTable();
 
-  static const std::vector<const RuleTable*>& all();
+  // Those of the family kInScope, or all the others.
+  static std::vector<const RuleTable*> all(bool in_scope = false);
 
   const char* family;
   std::vector<Rule> rules;

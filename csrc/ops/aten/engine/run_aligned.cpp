@@ -58,6 +58,8 @@ Results run_rule_or_op(Call& call, RuleFunction function) {
   if (jagged) {
     return function(call);
   }
+  TORCH_CHECK_NOT_IMPLEMENTED(!call.has_ragged_size(), call.name(),
+                              ": a ragged size needs a tensor with a ragged dim");
   const ReplayViews replay;
   return call.finish();
 }
@@ -209,6 +211,28 @@ Results run_broadcasting(Call& call, const Facts& facts, RuleFunction function, 
   });
 }
 
+// Each item of dim 0, in each sequence, is an item of the op's batch.
+Results run_on_items(Call& call, RuleFunction function) {
+  const Tensor given = call.tensor();
+  const SymInt batch = structure_of(given).raggedness->batch(), items = given.sym_size(0);
+  if (is_ragged(items)) {
+    const Jagged x = unwrap(given);
+    TORCH_CHECK_NOT_IMPLEMENTED(!x.structure.matrix && !call.has_ragged_size(), call.name(),
+                                ": with a ragged dim 0, no other size may be ragged");
+    return call.on(x.values).map([&](const Tensor& values) { return wrap({values, x.structure}); });
+  }
+  if (known_equal(items, 1)) {
+    call[0] = with_real_batch(given, 0);
+    return run_rule_or_op(call, function).map(with_batch_of_one);
+  }
+  TORCH_CHECK_NOT_IMPLEMENTED(!call.has_ragged_size(), call.name(),
+                              ": a ragged size needs a dim 0 of size 1");
+  call[0] = batch_first(given).flatten(0, 1);
+  return run_rule_or_op(call, function).map([&](const Tensor& result) {
+    return with_batch_at(result.unflatten_symint(0, {batch, items}), BatchPosition::hidden());
+  });
+}
+
 // The op takes dim 0 for its batch. A hidden operand must show a dim there.
 Results run_on_dim_zero(Call& call, const Facts& facts, RuleFunction function, const Roles& roles) {
   const auto shows_batch = [](const Tensor& x) { return is_jagged(x) && !has_hidden_batch(x); };
@@ -218,6 +242,10 @@ Results run_on_dim_zero(Call& call, const Facts& facts, RuleFunction function, c
     return x.dim() > 0 && is_number(x.sym_size(0), 1);
   };
   const bool stays_hidden = shown == roles.operands.end();
+  if (Scope::current() != nullptr && stays_hidden && facts.handling == Handling::Layer &&
+      roles.operands.size() == 1 && is_jagged(call[0]) && hidden->dim() > 1 && !call.writes(0)) {
+    return run_on_items(call, function);
+  }
   if (hidden == roles.operands.end() || call.writes(0) ||
       (stays_hidden &&
        (facts.handling == Handling::Batch || !std::ranges::all_of(roles.operands, has_one_item)))) {

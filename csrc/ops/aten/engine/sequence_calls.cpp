@@ -5,20 +5,6 @@
 namespace jagged {
 namespace {
 
-void replace_ragged_sizes(Call& call, c10::function_ref<SymInt(const SymInt&)> f) {
-  for (IValue& value : call.arguments()) {
-    if (value.isSymInt() && is_ragged(value.toSymInt())) {
-      value = f(value.toSymInt());
-    } else if (value.isSymIntList()) {
-      std::vector<SymInt> sizes = value.toSymIntVector();
-      for (SymInt& size : sizes) {
-        size = is_ragged(size) ? f(size) : size;
-      }
-      value = SymIntArrayRef(sizes);
-    }
-  }
-}
-
 // unsqueeze, with a stride by which dense ops still see that the channels are innermost.
 Tensor with_batch_dim(const Tensor& piece, int64_t dim) {
   return dim == 0 && piece.dim() > 2 && piece.stride(0) == 1
@@ -28,7 +14,17 @@ Tensor with_batch_dim(const Tensor& piece, int64_t dim) {
 
 } // namespace
 
-SequenceCalls::SequenceCalls(Call call) : call_(std::move(call)) {
+Dims SequenceCalls::Operand::ragged_dims() const {
+  if (!is_jagged(given) || position.is_uniform()) {
+    return {};
+  }
+  Dims dims = structure_of(given).ragged_dims();
+  std::ranges::for_each(dims, [](int64_t& d) { --d; });
+  return dims;
+}
+
+SequenceCalls::SequenceCalls(Call call, std::optional<int64_t> batch_size)
+    : call_(std::move(call)), batch_(batch_size.value_or(-1)) {
   const auto count = [&](int64_t batch) {
     TORCH_CHECK(batch_ < 0 || batch == batch_, call_.name(),
                 ": jagged operands must have one batch size, but got ", batch_, " and ", batch);
@@ -47,7 +43,7 @@ SequenceCalls::SequenceCalls(Call call) : call_(std::move(call)) {
       }
     });
   }
-  replace_ragged_sizes(call_, [&](const SymInt& size) {
+  call_.map_ragged_sizes([&](const SymInt& size) {
     count(ragged_sizes_.emplace_back(on_host(values_of(size))).numel());
     return size;
   });
@@ -81,6 +77,24 @@ std::vector<int64_t> SequenceCalls::sizes_of(int64_t sequence) const {
   return sizes;
 }
 
+size_t SequenceCalls::most_ragged_dims() const {
+  size_t most = 0;
+  for (const Operand& operand : operands_) {
+    most = std::max(most, operand.ragged_dims().size());
+  }
+  return most;
+}
+
+bool SequenceCalls::follows_lengths(const std::vector<Tensor>& results, int64_t dim) const {
+  return std::ranges::any_of(operands_, [&](const Operand& operand) {
+    return std::ranges::any_of(operand.ragged_dims(), [&](int64_t ragged) {
+      return std::ranges::equal(results, operand.pieces, [&](const Tensor& a, const Tensor& b) {
+        return a.size(dim) == b.size(ragged);
+      });
+    });
+  });
+}
+
 Results SequenceCalls::run(at::IntArrayRef sequences, const Edit& edit) const {
   Call dense = call_;
   dense.map_tensors([&, next = operands_.begin()](const Tensor& given) mutable {
@@ -101,10 +115,13 @@ Results SequenceCalls::run(at::IntArrayRef sequences, const Edit& edit) const {
     }
     return pieces.size() == 1 ? pieces[0] : at::cat(pieces, operand.position.dim());
   });
-  replace_ragged_sizes(dense, [&, next = ragged_sizes_.begin()](const SymInt&) mutable {
+  dense.map_ragged_sizes([&, next = ragged_sizes_.begin()](const SymInt&) mutable {
     const int64_t size = numbers(*next++)[sequences[0]];
     return SymInt(edit.ragged_size ? edit.ragged_size(size) : size);
   });
+  if (edit.call) {
+    edit.call(dense);
+  }
   try {
     return dense.finish();
   } catch (c10::Error& error) {

@@ -306,17 +306,12 @@ bool can_wait(const Results& results, const Stack& arguments, const Usage& usage
 
 } // namespace
 
-int64_t& forced_guesses() {
-  thread_local int64_t count = 0;
-  return count;
-}
-
 bool is_in_doubt(const Tensor& x) {
   return member_of(x) != nullptr && member_of(x)->in_doubt;
 }
 
 Results with_either_reading(Stack arguments, const Usage& usage, const Computation& compute) {
-  if (attempt != nullptr || usage.is_query) {
+  if (attempt != nullptr || usage.is_query || Scope::current() != nullptr) {
     replace_arguments(arguments, current);
     return compute(std::move(arguments));
   }
@@ -328,7 +323,6 @@ Results with_either_reading(Stack arguments, const Usage& usage, const Computati
     return results;
   }
   if (survey.must_decide || !can_wait(results, arguments, usage)) {
-    forced_guesses() += survey.must_decide ? 0 : 1;
     std::ranges::for_each(survey.tapes, [](const TapePtr& tape) { close(tape); });
   } else {
     const auto id_of = [](const Tensor& x) { return tape_of(x) ? member_of(x)->id : kNoId; };
@@ -339,7 +333,7 @@ Results with_either_reading(Stack arguments, const Usage& usage, const Computati
 
 BatchPosition guess_position(SymIntArrayRef sizes, const SymInt& batch,
                              c10::function_ref<bool(int64_t)> is_new, int64_t preferred) {
-  if (attempt != nullptr && !attempt->may_guess) {
+  if (Scope::current() != nullptr || (attempt != nullptr && !attempt->may_guess)) {
     return BatchPosition::hidden();
   }
   // With one sequence, a dim of size 1 after a ragged one is nearly always there to broadcast.

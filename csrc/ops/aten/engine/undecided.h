@@ -33,15 +33,12 @@ Results with_either_reading(torch::jit::Stack arguments, const Usage& usage,
 // Whether ops on this jagged tensor must go through with_either_reading.
 bool is_in_doubt(const Tensor& x);
 
-// How often this thread has had to take a dim for the batch by its size alone. Code for which that
-// happens may be right at one batch size and wrong at another.
-int64_t& forced_guesses();
-
 // The position of the batch in a result of these sizes, when no operand shows a batch dim.
 // `is_new(d)` says that dim d is new: no operand with a hidden batch dim had it.
 //
 // The batch is taken to be a new dim of the batch's size: `preferred`, dim 0, or dim 1 after a
 // ragged dim 0. Any other dim is far more likely to hold features, so the batch then stays hidden.
+// In a scope it always does.
 BatchPosition guess_position(SymIntArrayRef sizes, const SymInt& batch,
                              c10::function_ref<bool(int64_t)> is_new, int64_t preferred = 0);
 

@@ -1,5 +1,7 @@
 #include "ops/aten/engine/write.h"
 
+#include "core/layout/ragged_size.h"
+
 namespace jagged {
 
 // How a copy was made from its source, which is the root or another copy. A path holds no copy's
@@ -179,7 +181,8 @@ void write_into(const Tensor& target, c10::function_ref<void(const Jagged&)> bod
 void assign(const Tensor& x, const Selector& select, const Tensor& given, bool accumulate) {
   const Tensor selected = select(x);
   Tensor value = cast(given, x.scalar_type());
-  while (!is_jagged(value) && value.dim() > selected.dim() && known_equal(value.sym_size(0), 1)) {
+  while ((!is_jagged(value) || has_hidden_batch(value)) && value.dim() > selected.dim() &&
+         is_number(value.sym_size(0), 1)) {
     value = value.squeeze(0);
   }
   if (!accumulate && !is_opaque(impl_of(x).values()) && selected.is_alias_of(x) &&
@@ -230,6 +233,19 @@ Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select) {
   origin->root_version = outer ? outer->root_version : version_of(x);
   impl_of(copy).set_origin(std::move(origin));
   return copy;
+}
+
+Tensor original_of(const Tensor& x) {
+  return is_jagged(x) && impl_of(x).origin() ? impl_of(x).origin()->root : Tensor();
+}
+
+bool is_up_to_date(const Tensor& copy) {
+  const Origin& origin = *impl_of(copy).origin();
+  bool same = origin.read_only_maker == nullptr && !records_gradient(origin.root);
+  for_each_source(origin, [&](const Tensor& source, const Selector& select) {
+    same = same && holds_same(source, select, origin.contents);
+  });
+  return same;
 }
 
 Tensor read_only(const Tensor& copy, const char* made_by) {

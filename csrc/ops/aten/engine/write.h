@@ -18,7 +18,11 @@ bool assign_position(const Tensor& x, int64_t dim, int64_t index, const Tensor& 
 
 // `copy` is select(x), where dense code would get a view. Writes to it are passed on to x.
 Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select);
-// The same for a copy whose writes cannot be passed on, and so raise.
+// The tensor that writes to x are passed on to. It is undefined if there is none.
+Tensor original_of(const Tensor& x);
+// Whether such a copy is known to hold what its original holds now. It compares the elements.
+bool is_up_to_date(const Tensor& copy);
+// Marks a copy whose writes cannot be passed on, and so raise.
 Tensor read_only(const Tensor& copy, const char* made_by);
 
 } // namespace jagged

@@ -1,20 +1,12 @@
 // torch.arange with a ragged size among its bounds. The result has a hidden batch dim.
-//
-// No argument is a tensor, so this sits on the backends' own keys, and on the one that comes ahead
-// of a tracer's dispatch mode. A dense call pays for one test of each bound.
-#include "ops/aten/rules/arange.h"
-
 #include "core/layout/ragged_size.h"
 #include "core/tensor/wrap.h"
-
-#include <ATen/core/PythonFallbackKernel.h>
-#include <ATen/ops/arange_compositeexplicitautograd_dispatch.h>
+#include "core/tracing/untraced_op.h"
 
 namespace jagged {
 namespace {
 
 using at::Scalar;
-using c10::DispatchKeySet;
 using std::optional;
 
 bool is_ragged_bound(const Scalar& bound) {
@@ -24,6 +16,7 @@ bool is_ragged_bound(const Scalar& bound) {
 Tensor positions(const Scalar& start, const Scalar& end, const Scalar& step,
                  optional<at::ScalarType> dtype, optional<at::Device> device) {
   const std::array bounds{start, end, step};
+  TORCH_CHECK(std::ranges::any_of(bounds, is_ragged_bound), "_arange: expected a ragged bound, but got ", start, ", ", end, " and ", step);
   const bool is_whole = std::ranges::none_of(bounds, &Scalar::isFloatingPoint);
   const auto equals = [](const Scalar& bound, int64_t number) {
     return !bound.isSymbolic() && bound.equal(number);
@@ -66,48 +59,13 @@ Tensor positions(const Scalar& start, const Scalar& end, const Scalar& step,
        {.raggedness = lengths, .batch = BatchPosition::hidden()}});
 }
 
-template <class Op, bool kBackend, class... Bounds>
-Tensor arange(DispatchKeySet keys, const Bounds&... bounds, optional<at::ScalarType> dtype,
-              optional<at::Layout> layout, optional<at::Device> device, optional<bool> pin) {
-  const std::array<const Scalar*, sizeof...(Bounds)> given{&bounds...};
-  if ((is_ragged_bound(bounds) || ...)) {
-    return positions(given.size() == 1 ? 0 : *given.front(), *given[given.size() == 1 ? 0 : 1],
-                     given.size() == 3 ? *given.back() : 1, dtype, device);
-  }
-  if constexpr (kBackend) {
-    return at::compositeexplicitautograd::arange(bounds..., dtype, layout, device, pin);
-  } else {
-    const at::impl::MaybeSetTLSOnEntryGuard snapshot;
-    return Op::redispatch(
-        keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, c10::DispatchKey::PythonTLSSnapshot),
-        bounds..., dtype, layout, device, pin);
-  }
-}
-
-template <bool kBackend>
-void install(torch::Library& library) {
-  library.impl("arange", &arange<at::_ops::arange, kBackend, Scalar>);
-  library.impl("arange.start", &arange<at::_ops::arange_start, kBackend, Scalar, Scalar>);
-  library.impl("arange.start_step",
-               &arange<at::_ops::arange_start_step, kBackend, Scalar, Scalar, Scalar>);
-}
-
 } // namespace
 
-void register_arange(torch::Library& library) {
-  install<true>(library);
-}
-
-TORCH_LIBRARY_IMPL(aten, PythonTLSSnapshot, m) {
-  install<false>(m);
-}
-
-TORCH_LIBRARY_IMPL(aten, CPU, m) {
-  register_arange(m);
-}
-
-TORCH_LIBRARY_IMPL(aten, CUDA, m) {
-  register_arange(m);
+// No argument of arange is a tensor, so no rule gets to see it.
+TORCH_LIBRARY_FRAGMENT(jagged, m) {
+  define_like_rule(
+      m, "_arange(Scalar start, Scalar end, Scalar step, ScalarType? dtype, Device? device) -> Tensor",
+      positions);
 }
 
 } // namespace jagged

@@ -387,6 +387,9 @@ bool folds_heads_after_one(SymIntArrayRef sizes) {
 
 // In view(1, B, j), the batch dim comes after the ones.
 Tensor reshape_dense(const Tensor& dense, SymIntArrayRef sizes) {
+  if (const Scope* scope = Scope::current()) {
+    return (is_jagged(dense) ? dense : for_each_sequence(dense, scope->batch())).reshape_symint(sizes);
+  }
   const auto* ragged = std::ranges::find_if(sizes, is_ragged);
   const auto* batch = std::ranges::find_if_not(sizes, is_one);
   if (batch == sizes.begin() || batch >= ragged || ragged == sizes.end() ||
@@ -398,6 +401,9 @@ Tensor reshape_dense(const Tensor& dense, SymIntArrayRef sizes) {
 }
 
 Tensor reshaped_anywhere(const Tensor& self, SymIntArrayRef sizes, bool must_view) {
+  if (!is_jagged(self) && Scope::current() != nullptr && !any_ragged(sizes)) {
+    return self.reshape_symint(sizes);
+  }
   if (!is_jagged(self)) {
     return reshape_dense(self, sizes);
   }

@@ -14,7 +14,7 @@ from .forward import _Forward
 from .generate import Generate
 from .methods import Replicate
 
-__all__ = ["_Forward", "adapt", "restore"]
+__all__ = ["adapt", "restore"]
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 

@@ -13,16 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ..._compat.helpers import is_ragged
-from ..._compat.modules import is_in_backward
-from ..._compat.tensor import JaggedTensor
-from ...validate import offsets_of, parts_of
+from ..._scope.modules import is_in_backward
+from ..._tensor.internals import is_ragged
+from ..._tensor.tensor import JaggedTensor
+from ..._tensor.validate import offsets_of, parts_of
 from .context import current
 
 _ops = torch.ops.jagged
 
-# Models that 0.2 adapted and pickled have this name in their config.
-_RELEASED_NAME = "torch_jagged_sdpa"
 
 
 class Band:
@@ -170,8 +168,6 @@ def _attend(
 
 
 def install() -> None:
-    for interface in (AttentionInterface, AttentionMaskInterface):
-        interface.register(_RELEASED_NAME, interface()["sdpa"])
     for name, function in list(AttentionMaskInterface().items()):
         AttentionMaskInterface.register(name, _masking(function))
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
-from ..._compat.helpers import tree_map_only
-from ..._compat.tensor import JaggedTensor
-from ...validate import host_lengths
+from ..._tensor.internals import tree_map_only
+from ..._tensor.tensor import JaggedTensor
+from ..._tensor.validate import host_lengths
 from .context import Inside
 from .limits import sides_of
 from .streams import Stream, holds_keys_and_values, without_caches

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._records import contents_of
+from ..._tensor.records import contents_of
 from .ladder import Differs
 from .streams import Stream
 

@@ -19,8 +19,8 @@ from transformers import (
     StopStringCriteria,
 )
 
-from ..._compat.tensor import JaggedTensor
-from ...convert import from_lengths, to_padded
+from ..._tensor.convert import from_lengths, to_padded
+from ..._tensor.tensor import JaggedTensor
 from .call import MASK, filling
 from .growing import GrowingCache, StepFailed
 from .ladder import Way, following

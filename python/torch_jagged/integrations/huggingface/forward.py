@@ -11,10 +11,11 @@ from transformers import Cache
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from ..._compat.modules import is_transformed, modules_in
-from ..._compat.patches import catch_sizes
-from ..._compat.tensor import JaggedTensor
-from ..._compat.tracing import needs_one_graph
+from ... import _C
+from ..._patches import catch_sizes
+from ..._scope.modules import is_transformed, modules_in
+from ..._tensor.tensor import JaggedTensor
+from ..._tensor.tracing import needs_one_graph
 from .call import MASK, TOKENS, JaggedCall, PaddedCall, tokens_of
 from .context import Inside, current
 from .growing import GrowingCache
@@ -36,6 +37,11 @@ def is_sharded(model: nn.Module) -> bool:
     )
 
 
+def _is_in_scope() -> bool:
+    """There the model sees one sequence, and so has no padding to skip."""
+    return not torch.compiler.is_compiling() and _C.is_in_scope()
+
+
 class _Forward(Method):
     name = "forward"
     _parameters: list[str] | None = None
@@ -52,7 +58,7 @@ class _Forward(Method):
         return names
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if current.is_inside or not self.is_on:
+        if current.is_inside or not self.is_on or _is_in_scope():
             return self.own(*args, **kwargs)
         if needs_one_graph():
             return self._in_one_graph(args, kwargs)

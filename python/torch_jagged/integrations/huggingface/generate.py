@@ -15,9 +15,9 @@ from transformers import (
     StoppingCriteriaList,
 )
 
-from ..._compat.patches import catch_sizes
-from ..._compat.tensor import JaggedTensor
-from ...validate import host_lengths
+from ..._patches import catch_sizes
+from ..._tensor.tensor import JaggedTensor
+from ..._tensor.validate import host_lengths
 from .call import MASK, extremes_of, sample_of
 from .check import is_close, is_telling, tolerance
 from .context import Inside, current

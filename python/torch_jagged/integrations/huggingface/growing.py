@@ -12,10 +12,10 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
-from ..._branches import Longest
-from ..._compat.size import RaggedSize
-from ...convert import from_lengths
-from ...validate import offsets_of, parts_of
+from ..._tensor.convert import from_lengths
+from ..._tensor.size import RaggedSize
+from ..._tensor.validate import offsets_of, parts_of
+from .branches import Longest
 from .call import MASK
 from .context import Inside
 from .ladder import following

@@ -10,12 +10,13 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from ..._batched.state import Snapshot
-from ..._branches import Longest, Trail, Unchecked, current_trail
-from ..._compat.modules import StopRecomputation, may_be_replayed
 from ..._freeze import thaw
-from ..._warnings import cause_of, warn
+from ..._scope.modules import StopRecomputation, may_be_replayed
+from ..._tensor.size import referee
+from ..._tensor.warnings import cause_of, warn
+from .branches import Longest, Unchecked
 from .context import current
+from .snapshot import Snapshot
 
 # No other way would avoid these.
 _FINAL = (Warning, MemoryError, torch.OutOfMemoryError, StopRecomputation)
@@ -90,12 +91,12 @@ class Choice:
 
 
 @contextlib.contextmanager
-def following(trail: Trail | None) -> Iterator[None]:
-    token = current_trail.set(trail)
+def following(trail: Longest | None) -> Iterator[None]:
+    token = referee.set(trail)
     try:
         yield
     finally:
-        current_trail.reset(token)
+        referee.reset(token)
 
 
 @contextlib.contextmanager
@@ -111,7 +112,7 @@ def _aside(model: nn.Module, keeps_autocast: bool) -> Iterator[Snapshot]:
             () if keeps_autocast else {p.device.type for p in model.parameters()} - {"meta"}
         ):
             stack.enter_context(torch.autocast(device, enabled=False))
-        before = Snapshot(model.modules(), [], with_large=False)
+        before = Snapshot(model)
         stack.callback(before.restore)
         for module in model.modules():
             module.training = False
@@ -205,6 +206,6 @@ class _Attempt:
         trail = self.trail(None)
         with _aside(self.task.model, self.keeps_autocast) as before, following(trail):
             is_telling = self.checker(way)
-            if before.drop_ragged_caches():
+            if before.has_ragged_cache():
                 raise Differs("a module keeps a table that it made from the lengths")
         return trail.branches if trail else set(), is_telling

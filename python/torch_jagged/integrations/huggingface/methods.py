@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedModel
 
-from ..._compat.modules import REPLICATE
+from ..._scope.modules import REPLICATE
 from .ladder import Ladder
 
 # The model's attribute that lists them, since other libraries may wrap them in turn.
@@ -21,7 +21,7 @@ class Method:
     name: ClassVar[str]
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self.__setstate__({"model": model, "previous": vars(model).get(self.name)})
+        self.__setstate__({"model": model, "previous": vars(model).get(self.name), "is_on": True})
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self.model, "previous": self.previous, "is_on": self.is_on}
@@ -29,7 +29,7 @@ class Method:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.model: PreTrainedModel = state["model"]
         self.previous: Callable[..., Any] | None = state["previous"]  # as accelerate's hooks set
-        self.is_on: bool = state.get("is_on", True)
+        self.is_on: bool = state["is_on"]
         self.ladder = Ladder()
 
     @classmethod

@@ -9,9 +9,9 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.utils.generic import ModelOutput
 
-from ..._compat.helpers import is_ragged, tree_map_only
-from ..._compat.tensor import JaggedTensor
-from ...validate import assemble, host_lengths, offsets_of, parts_of
+from ..._tensor.internals import is_ragged, tree_map_only
+from ..._tensor.tensor import JaggedTensor
+from ..._tensor.validate import assemble, host_lengths, offsets_of, parts_of
 
 KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 

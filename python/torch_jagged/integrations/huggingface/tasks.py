@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..._batched import batched
-from ..._compat.modules import forward_hook_count, modules_in
-from ..._compat.tensor import JaggedTensor
+from ..._scope import batched
+from ..._scope.modules import forward_hook_count, modules_in
+from ..._tensor.tensor import JaggedTensor
 from .call import JaggedCall, PaddedCall, tokens_of
 from .check import expect_same, has_nan, is_telling, leaves, tolerance
 from .context import Inside
@@ -77,7 +77,13 @@ class Batched(Way):
 
 
 def _call(own: Callable[..., Any], given: dict[str, Any]) -> Any:
-    return without_caches(own(**given))
+    output = without_caches(own(**given))
+    if any(isinstance(x, Tensor) and x.dim() == 0 for _, x in leaves(output)):
+        raise ValueError(
+            "adapt: this model runs on each sequence, so it cannot give a loss for the batch. "
+            "Leave the labels out, and compute the loss from its output"
+        )
+    return output
 
 
 class _Task:

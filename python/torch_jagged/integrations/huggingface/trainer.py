@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..._compat.helpers import tree_map_only
-from ..._compat.late_import import AfterImport
-from ..._compat.tensor import JaggedTensor
-from ...convert import to_padded
+from ..._patches.late_import import AfterImport
+from ..._tensor.convert import to_padded
+from ..._tensor.internals import tree_map_only
+from ..._tensor.tensor import JaggedTensor
 from .call import MASK, filling
 
 

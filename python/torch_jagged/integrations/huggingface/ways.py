@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.pytorch_utils import Conv1D
 
-from ..._compat.helpers import tree_flatten, tree_map_only, tree_unflatten
-from ..._compat.modules import may_be_replayed
+from ..._scope.modules import may_be_replayed
+from ..._tensor.internals import tree_flatten, tree_map_only, tree_unflatten
 from .call import MASK, TOKENS, Call, JaggedCall, PaddedCall, filling, ones_for, tokens_of
 from .check import is_close, tolerance
 from .context import Inside

@@ -1,0 +1,51 @@
+#include "core/tensor/hiding.h"
+
+namespace jagged {
+
+Tensor as_uniform(const Tensor& x) {
+  return wrap_view({x,
+                    {.raggedness = Raggedness::uniform(x.sym_size(0), 1, x.device()),
+                     .batch = BatchPosition::uniform()}});
+}
+
+Tensor for_each_sequence(const Tensor& shared, const SymInt& batch) {
+  const ReplayViews replay;
+  return as_uniform(shared.expand_symint(concat({batch}, shared.sym_sizes())));
+}
+
+Tensor with_batch_of_one(const Tensor& x) {
+  const ReplayViews replay;
+  if (!is_jagged(x)) {
+    return as_uniform(x.unsqueeze(1));
+  }
+  Jagged view = unwrap_view(x);
+  if (const BatchPosition position = view.structure.batch; !position.is_hidden()) {
+    view = {view.values.unsqueeze(position.dim()), view.structure.after_insert(position.dim() + 1)};
+    view.structure.batch = BatchPosition::hidden();
+  }
+  return view_of(x, view);
+}
+
+Tensor with_real_batch(const Tensor& x, std::optional<int64_t> one) {
+  const ReplayViews replay;
+  Jagged view = unwrap_view(x);
+  if (view.structure.batch.is_uniform()) {
+    return one ? move_dim(view.values.squeeze(*one + 1), 0, *one) : view.values;
+  }
+  return view_of(x, with_real_batch(std::move(view), one));
+}
+
+Jagged with_real_batch(Jagged x, std::optional<int64_t> one) {
+  if (one) {
+    x = {x.values.squeeze(*one), x.structure.after_remove({*one + 1})};
+  }
+  x.structure.batch = BatchPosition::at(one.value_or(0));
+  return x;
+}
+
+Tensor as_result(const Scope& scope, const Tensor& x) {
+  const Enter as_its_code_saw_it(nullptr, true);
+  return with_real_batch(x, scope.place_of_batch(x));
+}
+
+} // namespace jagged

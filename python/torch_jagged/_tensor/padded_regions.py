@@ -1,0 +1,89 @@
+"""`to_padded` and `from_padded` for any ragged dims. Each sequence fills a rectangular region."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _C
+from .validate import native
+
+
+def _checked(op: str, dims: Sequence[int], rank: int) -> list[int]:
+    own = [d % rank for d in dims if -rank < d < rank and d != 0]
+    if not 1 <= len(dims) <= 2 or len(own) < len(dims) or own != sorted(set(own)):
+        raise ValueError(
+            f"{op}: dims must be one or two of the dims 1 to {rank - 1}, in order, got {dims}"
+        )
+    return own
+
+
+def _outer(lines: Sequence[Tensor]) -> Tensor:
+    """From a (batch, size) mask for each dim, the mask of the boxes."""
+    return functools.reduce(lambda rows, columns: rows[:, :, None] & columns[:, None], lines)
+
+
+def pad(
+    given: Tensor, fill: float, side: str, width: int | None, dims: Sequence[int] | None
+) -> tuple[Tensor, Tensor]:
+    op = "to_padded"
+    x = native(op, given)
+    major, minor, batch = _C.structure_dims(x)
+    if batch != 0 or x.size(0) == 0:
+        raise ValueError(f"{op}: expected shape (batch, ...) and a sequence, got {tuple(x.shape)}")
+    if dims is None and not minor:  # from_padded would apply the mask to dim 1
+        raise ValueError(
+            f"{op}: only dim {major} of shape {tuple(x.shape)} is ragged, so name the dims that "
+            "the mask should cover, as in dims=(2, 3) for images"
+        )
+    dims = _checked(op, sorted({major, minor}) if dims is None else dims, x.dim())
+    sequences = x.unbind()
+    sizes = torch.tensor([s.shape for s in sequences], device="cpu")
+    if any(d + 1 not in dims and (column != column[0]).any() for d, column in enumerate(sizes.T)):
+        raise ValueError(f"{op}: dims must name each ragged dim of {tuple(x.shape)}, got {dims}")
+    gaps, lines = torch.zeros_like(sizes), []
+    for d in dims:
+        lengths = sizes[:, d - 1]
+        longest = int(lengths.max())
+        if width is not None and width < longest:
+            raise ValueError(f"{op}: width must hold the longest sequence, {longest}, got {width}")
+        gaps[:, d - 1] = (width or longest) - lengths
+        line = torch.arange(width or longest, device="cpu") < lengths[:, None]
+        lines.append((line.flip(1) if side == "left" else line).to(x.device))
+    amounts = F.pad(gaps.flip(1)[..., None], (0, 1) if side == "left" else (1, 0)).flatten(1)
+    padded = [F.pad(s, own, value=fill) for s, own in zip(sequences, amounts.tolist(), strict=True)]
+    return torch.stack(padded), _outer(lines)
+
+
+def _fitting_dims(op: str, padded: Tensor, mask: Tensor, dims: Sequence[int] | None) -> list[int]:
+    rank = padded.dim()
+    usual = {(1, 2), (rank - 2, rank - 1)} if rank > 2 else set()
+    choices = usual if dims is None else {tuple(_checked(op, dims, rank))}
+    fitting = sorted(c for c in choices if tuple(padded.size(d) for d in (0, *c)) == mask.shape)
+    if len(fitting) > 1:
+        raise ValueError(
+            f"{op}: a mask of shape {tuple(mask.shape)} fits both the dims {fitting[0]} and "
+            f"{fitting[1]} of shape {tuple(padded.shape)}. Choose with `dims`"
+        )
+    if padded.is_nested or not fitting or len(mask) == 0:
+        raise ValueError(
+            f"{op}: expected a dense batch and a mask over its dim 0 and "
+            f"{dims or 'its next two or last two dims'}, "
+            f"got shapes {tuple(padded.shape)} and {tuple(mask.shape)}"
+        )
+    return list(fitting[0])
+
+
+def cut(padded: Tensor, keep: Tensor, dims: Sequence[int] | None) -> Tensor:
+    op = "from_padded"
+    dims = _fitting_dims(op, padded, keep, dims)
+    lines = [keep.any(2), keep.any(1)] if len(dims) == 2 else [keep]
+    if wrong := (_outer(lines) != keep).flatten(1).any(1).nonzero().flatten().tolist():
+        raise ValueError(f"{op}: each mask must be a rectangle, but mask {wrong[0]} is not")
+    sequences = list(padded.unbind())
+    for d, line in zip(dims, lines, strict=True):
+        kept = line.nonzero()[:, 1].to(padded.device).split(line.sum(1).tolist())
+        sequences = [s.index_select(d - 1, own) for s, own in zip(sequences, kept, strict=True)]
+    return _C.join(op, sequences, [d - 1 for d in dims])

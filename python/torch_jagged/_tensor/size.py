@@ -1,0 +1,216 @@
+"""The ragged size as Python code gets it from `x.shape` and `x.size()`.
+
+Its operators only pass their operands to C++, which has the arithmetic.
+
+Private parts of torch, and why no supported way exists:
+- `SymInt.node`: SymInt has no public test for a nested int, and is built from a node.
+"""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import SymInt, Tensor
+
+from .. import _C
+
+Operation = Callable[..., Any]
+
+ADVICE = "torch_jagged.batched runs code that needs one number"
+# In the order of Arithmetic and Comparison in csrc/core/layout/arithmetic.h.
+ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "sym_min", "sym_max", "truediv", "pow")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+class Referee(Protocol):
+    """Outside a scope, it is asked what a comparison of a ragged number gives."""
+
+    def settle(self, answers: bool | list[bool], number: "RaggedNumber") -> bool: ...
+
+
+referee: ContextVar[Referee | None] = ContextVar("referee", default=None)
+
+
+class UnhashableSize(TypeError):
+    """Code that caches by size, as einops does, recovers from a TypeError."""
+
+
+class RaggedNumber:
+    """A number for each sequence."""
+
+    # size_calls.py sets __torch_function__.
+
+    def each(self) -> list[Any]:
+        raise NotImplementedError
+
+    def _only_value(self) -> Any:
+        values = self.each()
+        if len(set(values)) == 1:
+            return values[0]
+        split_by([self], "it needs the ragged size as one number")
+        raise RuntimeError(
+            f"the ragged size {self} is a different number for each sequence, so it cannot be "
+            f"used as one. {ADVICE}. For the lengths as a tensor, write x.offsets().diff() on "
+            "a contiguous x"
+        )
+
+    def __int__(self) -> int:
+        return int(self._only_value())
+
+    def __float__(self) -> float:
+        return float(self._only_value())
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __neg__(self) -> Any:
+        return self._combine(0, ARITHMETIC.index("sub"), self)
+
+    def __abs__(self) -> Any:
+        return self._combine(self, ARITHMETIC.index("sym_max"), -self)
+
+    def __hash__(self) -> int:
+        if _C.is_in_scope() or not isinstance(self, SymInt):
+            raise UnhashableSize(f"{self} is a number for each sequence, so it has no hash")
+        return SymInt.__hash__(self)
+
+    @staticmethod
+    def _combine(a: Any, code: int, b: Any) -> Any:
+        if not _are_numbers(a, b):
+            return NotImplemented
+        result = _C.arithmetic(_operand(a), code, _operand(b))
+        return RaggedFloat(result) if isinstance(result, Tensor) else RaggedSize.if_ragged(result)
+
+    def _compare(self, code: int, other: Any) -> Any:
+        if not _are_numbers(other):
+            return NotImplemented
+        answers = _C.compare(_operand(self), code, _operand(other))
+        if asked := referee.get():
+            return asked.settle(answers, self)
+        if isinstance(answers, bool):
+            return answers
+        if COMPARISONS[code] not in ("eq", "ne"):
+            raise RuntimeError(
+                f"comparing {self} has no one answer: sequence {answers.index(True)} says yes and "
+                f"sequence {answers.index(False)} no. "
+                "torch_jagged.batched splits the batch by the answer"
+            )
+        if not isinstance(other, RaggedSize):
+            warnings.warn(
+                f"a ragged size equals {other} for some sequences and not for others, but Python "
+                "can take only one branch. All sequences take the branch for a size that differs. "
+                "torch_jagged.batched splits the batch by the answer",
+                stacklevel=3,
+            )
+        return COMPARISONS[code] == "ne"
+
+
+class RaggedSize(RaggedNumber, SymInt):  # type: ignore[misc]
+    """Each sequence's length, or the result of integer arithmetic on it."""
+
+    @classmethod
+    def if_ragged(cls, size: Any) -> Any:
+        return cls(size.node) if type(size) is SymInt and size.node.is_nested_int() else size
+
+    @staticmethod
+    def of(values: Sequence[int] | Tensor) -> "RaggedSize":
+        if not isinstance(values, Tensor):
+            values = torch.tensor(values, dtype=torch.int64, device="cpu")
+        return RaggedSize(_C.size_with_values(values).node)
+
+    def each(self) -> list[int]:
+        return _C.values_of_size(self)
+
+    def __index__(self) -> int:
+        return int(self)
+
+    def __floor__(self) -> "RaggedSize":
+        return self
+
+    __ceil__ = __trunc__ = __floor__
+
+
+class RaggedFloat(RaggedNumber):
+    """The result of floating arithmetic on a ragged size, such as `j ** -0.5`."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values  # float64, on the host
+
+    @staticmethod
+    def of(values: Sequence[float]) -> "RaggedFloat":
+        return RaggedFloat(torch.tensor(values, dtype=torch.float64, device="cpu"))
+
+    def each(self) -> list[float]:
+        numbers: list[float] = self.values.tolist()
+        return numbers
+
+    def is_integer(self) -> bool:
+        return bool(RaggedFloat(self.values.frac()) == 0)
+
+    def __ceil__(self) -> RaggedSize:
+        return RaggedSize.of(self.values.ceil())
+
+    def __floor__(self) -> RaggedSize:
+        return RaggedSize.of(self.values.floor())
+
+    def __trunc__(self) -> RaggedSize:
+        return RaggedSize.of(self.values.trunc())
+
+    def __round__(self, digits: int | None = None) -> RaggedNumber:
+        if digits is None:
+            return RaggedSize.of(self.values.round())
+        return RaggedFloat.of([round(value, digits) for value in self.each()])
+
+    def __repr__(self) -> str:
+        shown = [f"{value:g}" for value in self.each()[:4]] + ["..."] * (len(self.values) > 4)
+        return f"RaggedFloat({', '.join(shown)})"
+
+
+def _are_numbers(*operands: Any) -> bool:
+    return all(isinstance(operand, int | float | SymInt | RaggedFloat) for operand in operands)
+
+
+def _operand(number: Any) -> Any:
+    return number.values if type(number) is RaggedFloat else number
+
+
+def _define_arithmetic(code: int, name: str) -> None:
+    setattr(RaggedNumber, f"__{name}__", lambda self, other: self._combine(self, code, other))
+    setattr(RaggedNumber, f"__r{name}__", lambda self, other: self._combine(other, code, self))
+
+
+def _define_comparison(code: int, name: str) -> None:
+    setattr(RaggedNumber, f"__{name}__", lambda self, other: self._compare(code, other))
+
+
+for _code, _name in enumerate(ARITHMETIC):
+    _define_arithmetic(_code, _name)
+for _code, _name in enumerate(COMPARISONS):
+    _define_comparison(_code, _name)
+
+
+def for_each_sequence(values: Sequence[Any]) -> Iterable[tuple[Any, ...]]:
+    """The values as each sequence sees them. At least one is a ragged number."""
+    columns = {i: value.each() for i, value in enumerate(values) if isinstance(value, RaggedNumber)}
+    if len(counts := sorted(set(map(len, columns.values())))) > 1:
+        raise RuntimeError(f"ragged sizes must come from batches of one size, but got {counts}")
+    return zip(
+        *(columns.get(i, itertools.repeat(value)) for i, value in enumerate(values)), strict=False
+    )
+
+
+def split_by(numbers: Sequence[RaggedNumber], cause: str) -> None:
+    """In a scope, it returns only if all sequences agree in these numbers."""
+    if _C.is_in_scope():
+        kinds: dict[tuple[Any, ...], int] = {}
+        _C.split_by(cause, [kinds.setdefault(row, len(kinds)) for row in for_each_sequence(numbers)])
+
+
+def refuse(name: str) -> NoReturn:
+    raise TypeError(
+        f"{name}: a ragged size is a different number for each sequence, and cannot be used here. "
+        f"{ADVICE}. For the lengths as a tensor, write x.offsets().diff() on a contiguous x"
+    )
