@@ -1,5 +1,8 @@
 #include "core/scope.h"
 
+#include "core/layout/ragged_size.h"
+#include "core/tensor/tensor_impl.h"
+
 #include <torch/csrc/autograd/graph_task.h>
 
 namespace jagged {
@@ -11,8 +14,24 @@ struct ThreadState {
 };
 thread_local ThreadState state;
 
-bool is_one(const SymInt& size) {
-  return !size.is_heap_allocated() && size.as_int_unchecked() == 1;
+// It reads the values' sizes, since those of a jagged tensor take time to make.
+bool has_size_one(const Tensor& x, int64_t dim) {
+  if (!has_hidden_batch(x)) {
+    return dim >= 0 && dim < x.dim() && is_number(x.sym_size(dim), 1);
+  }
+  const int64_t stored = position_of(x).stored_dim(dim);
+  const Tensor& values = impl_of(x).values();
+  return dim >= 0 && stored <= values.dim() && !structure_of(x).is_ragged(stored) &&
+         values.size(stored - 1) == 1;
+}
+
+std::optional<int64_t> first_dim_of_one(const Tensor& x) {
+  for (int64_t d = 0, rank = x.dim(); d < rank; ++d) {
+    if (has_size_one(x, d)) {
+      return d;
+    }
+  }
+  return std::nullopt;
 }
 
 } // namespace
@@ -51,19 +70,22 @@ bool Scope::shows_batch() const {
          (task == -1 || task == graph_task_);
 }
 
-std::optional<int64_t> Scope::place_of_batch(const Tensor& x) const {
-  const SymIntArrayRef sizes = x.sym_sizes();
-  if (const auto found = places_.find(x.unsafeGetTensorImpl()); found != places_.end()) {
-    if (const int64_t dim = found->second.second; dim < std::ssize(sizes) && is_one(sizes[dim])) {
-      return dim;
-    }
+std::optional<int64_t> Scope::followed_place(const Tensor& x) const {
+  const auto found = places_.empty() ? places_.end() : places_.find(x.unsafeGetTensorImpl());
+  if (found == places_.end()) {
+    return first_dim_of_one(x);
   }
-  const auto* first = std::ranges::find_if(sizes, is_one);
-  return first == sizes.end() ? std::nullopt : std::optional(first - sizes.begin());
+  const std::optional<int64_t> dim = found->second.second;
+  return dim && has_size_one(x, *dim) ? dim : std::nullopt;
 }
 
-void Scope::set_place_of_batch(const Tensor& x, int64_t dim) {
-  if (place_of_batch(x) != dim) {
+std::optional<int64_t> Scope::place_of_batch(const Tensor& x) const {
+  const std::optional<int64_t> dim = followed_place(x);
+  return dim ? dim : first_dim_of_one(x);
+}
+
+void Scope::set_place_of_batch(const Tensor& x, std::optional<int64_t> dim) {
+  if (followed_place(x) != dim && (!dim || has_size_one(x, *dim))) {
     prune(places_, most_places_, [](const auto& place) { return place.first.expired(); });
     places_.insert_or_assign(x.unsafeGetTensorImpl(),
                              std::pair{WeakTensor(x.getIntrusivePtr()), dim});

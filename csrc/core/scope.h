@@ -53,9 +53,12 @@ class Scope : public std::enable_shared_from_this<Scope> {
   // has returned, except to rules, to other scopes and to the backward pass.
   bool shows_batch() const;
 
-  // The dim of a tensor where the batch of one went: the one last set, or else the first of size 1.
+  // The dim of a tensor where the batch of one went, unless it was lost on the way. Until another
+  // is set, it is the first dim of size 1.
+  std::optional<int64_t> followed_place(const Tensor& x) const;
+  // Where a result shows its batch: in that dim or, if it was lost, in the first of size 1.
   std::optional<int64_t> place_of_batch(const Tensor& x) const;
-  void set_place_of_batch(const Tensor& x, int64_t dim);
+  void set_place_of_batch(const Tensor& x, std::optional<int64_t> dim);
 
  private:
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
@@ -64,7 +67,7 @@ class Scope : public std::enable_shared_from_this<Scope> {
   bool hides_, is_resumed_;
   int graph_task_; // the backward pass in which the code was called, or -1
   std::optional<Interruption> interruption_;
-  std::unordered_map<const c10::TensorImpl*, std::pair<WeakTensor, int64_t>> places_;
+  std::unordered_map<const c10::TensorImpl*, std::pair<WeakTensor, std::optional<int64_t>>> places_;
   size_t most_places_ = 0;
 };
 using ScopePtr = std::shared_ptr<Scope>;

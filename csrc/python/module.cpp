@@ -238,8 +238,9 @@ void assign_at(const Tensor& x, const py::object& given_index, const Tensor& val
     return Results();
   };
   if (Run* run = Run::watching()) {
-    run->write(std::move(arguments),
-               [&](torch::jit::Stack given) { with_either_reading(std::move(given), {.written = 1}, compute); });
+    run->write(std::move(arguments), [&](torch::jit::Stack given) {
+      with_either_reading(std::move(given), {.written = 1}, compute);
+    });
     return;
   }
   for (IValue& argument : arguments) {

@@ -35,8 +35,8 @@ class PythonRun final : public Run {
         !position_of(given).is_uniform()) {
       return wrap(with_real_batch(unwrap(given), place));
     }
-    const Tensor shown =
-        with_real_batch(is_jagged(given) ? given : for_each_sequence(given, scope().batch()), place);
+    const Tensor shown = with_real_batch(
+        is_jagged(given) ? given : for_each_sequence(given, scope().batch()), place);
     return is_jagged(shown) ? shown : shown.clone(at::MemoryFormat::Contiguous);
   }
 
@@ -113,7 +113,8 @@ void define_guard(py::module_& module, const char* name) {
       .def("__exit__", [](Holder& holder, const py::args&) { holder.guard.reset(); });
 }
 
-void attach_scope(py::type interruption, py::object history, py::object hooks, py::type hook_class) {
+void attach_scope(py::type interruption, py::object history, py::object hooks,
+                  py::type hook_class) {
   interrupted = interruption.release();
   on_history = history.release();
   on_saving_hooks = hooks.release();

@@ -16,9 +16,8 @@ constexpr int kMostDepth = 4;
 constexpr Py_ssize_t kMostItems = 1024;
 
 py::object attributes_of(PyObject* object) {
-  PyObject* attributes = Py_TYPE(object)->tp_dictoffset != 0
-                             ? PyObject_GenericGetDict(object, nullptr)
-                             : nullptr;
+  PyObject* attributes =
+      Py_TYPE(object)->tp_dictoffset != 0 ? PyObject_GenericGetDict(object, nullptr) : nullptr;
   PyErr_Clear();
   return py::reinterpret_steal<py::object>(attributes);
 }
@@ -54,10 +53,11 @@ class Snapshot {
   // The modules that `function` leads to, and all that the `objects` hold, down to `depth`.
   Snapshot(const py::handle& function, const py::list& objects, int depth) {
     for (const py::handle& object : objects) {
-      waiting_.push_back({py::reinterpret_borrow<py::object>(object), nullptr, depth, Aim::Argument});
+      waiting_.push_back(
+          {py::reinterpret_borrow<py::object>(object), nullptr, depth, Aim::Argument});
     }
-    waiting_.insert(waiting_.begin(),
-                    {py::reinterpret_borrow<py::object>(function), nullptr, kMostDepth, Aim::Search});
+    waiting_.insert(waiting_.begin(), {py::reinterpret_borrow<py::object>(function), nullptr,
+                                       kMostDepth, Aim::Search});
     while (!waiting_.empty()) {
       const Step step = std::move(waiting_.back());
       waiting_.pop_back();
@@ -143,7 +143,8 @@ class Snapshot {
     }
   }
 
-  // Its closure, its defaults and the globals that it names. Library code that it calls is left out.
+  // Its closure, its defaults and the globals that it names. Library code that it calls is left
+  // out.
   void visit_function(const Step& step) {
     PyObject* function = step.object.ptr();
     PyObject* globals = PyFunction_GET_GLOBALS(function);
@@ -163,7 +164,8 @@ class Snapshot {
       });
       for_each_item(code->co_names, [&](PyObject* name) {
         PyObject* value = PyDict_GetItem(globals, name);
-        if (value != nullptr && (!PyFunction_Check(value) || PyFunction_GET_GLOBALS(value) == globals)) {
+        if (value != nullptr &&
+            (!PyFunction_Check(value) || PyFunction_GET_GLOBALS(value) == globals)) {
           follow(value, step, 0);
         }
       });

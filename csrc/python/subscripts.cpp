@@ -19,15 +19,19 @@ bool is_ragged_size(PyObject* bound) {
           (THPVariable_Check(bound) && is_jagged(THPVariable_Unpack(bound))));
 }
 
-bool is_ragged_slice(PyObject* index) {
+// torch would ask a tensor with no dims for its one number.
+bool is_ragged_part(PyObject* index) {
   const auto* slice = reinterpret_cast<PySliceObject*>(index);
-  return PySlice_Check(index) && (is_ragged_size(slice->start) || is_ragged_size(slice->stop));
+  return PySlice_Check(index)
+             ? is_ragged_size(slice->start) || is_ragged_size(slice->stop)
+             : Scope::watching() != nullptr && THPVariable_Check(index) &&
+                   is_jagged(THPVariable_Unpack(index)) && THPVariable_Unpack(index).dim() == 0;
 }
 
 PyObject* subscript(PyObject* self, PyObject* index) {
-  bool is_ragged = is_ragged_slice(index);
+  bool is_ragged = is_ragged_part(index);
   for (Py_ssize_t i = 0; PyTuple_CheckExact(index) && i < PyTuple_GET_SIZE(index); ++i) {
-    is_ragged = is_ragged || is_ragged_slice(PyTuple_GET_ITEM(index, i));
+    is_ragged = is_ragged || is_ragged_part(PyTuple_GET_ITEM(index, i));
   }
   if (is_ragged) {
     PyObject* result = PyObject_CallFunctionObjArgs(ragged_slicer, self, index, nullptr);

@@ -177,8 +177,7 @@ class SizeNode final : public c10::SymNodeImpl {
       return false;
     }
     const Ptr b = of(other);
-    const bool is_alike =
-        raggedness && b->raggedness && factor == b->factor && shift == b->shift;
+    const bool is_alike = raggedness && b->raggedness && factor == b->factor && shift == b->shift;
     if (is_alike && raggedness->known_same_lengths(*b->raggedness)) {
       return true;
     }
@@ -348,7 +347,8 @@ HeldSize combine_sizes(const SymInt& a, Arithmetic op, const SymInt& b) {
                                    : model->row_count() * number;
     }
   }
-  const RaggednessPtr result = Raggedness::from_lengths(function_of(op)(values(a), values(b)), rows);
+  const RaggednessPtr result =
+      Raggedness::from_lengths(function_of(op)(values(a), values(b)), rows);
   const SymInt size = ragged_size(result);
   if (node_of(size) != nullptr) {
     static_cast<SizeNode*>(size.toSymNodeImplUnowned())->may_be_negative = true;
@@ -362,7 +362,9 @@ HeldSize ragged_product(SymIntArrayRef sizes) {
   SymInt regular = 1;
   std::optional<HeldSize> ragged;
   const auto times = [&](const SymInt& size) {
-    ragged = is_ragged(ragged->size) || is_ragged(size) ? combine_sizes(ragged->size, Arithmetic::Multiply, size) : HeldSize{ragged->size * size};
+    ragged = is_ragged(ragged->size) || is_ragged(size)
+                 ? combine_sizes(ragged->size, Arithmetic::Multiply, size)
+                 : HeldSize{ragged->size * size};
   };
   for (const SymInt& size : sizes) {
     if (!is_ragged(size)) {

@@ -26,8 +26,9 @@ Tensor values_or_number(const SymInt& size, const Tensor& like);
 // The reverse of values_of.
 SymInt size_with_values(const Tensor& values);
 
-// Integer arithmetic where one side is ragged. A tracer's symbol for a ragged size supports no arithmetic,
-// so the result is a new symbol, whose lengths the graph computes. (n * j) / j is a plain n again.
+// Integer arithmetic where one side is ragged. A tracer's symbol for a ragged size supports no
+// arithmetic, so the result is a new symbol, whose lengths the graph computes. (n * j) / j is a
+// plain n again.
 struct HeldSize {
   SymInt size;
   RaggednessPtr holder; // see holder_of

@@ -2,10 +2,39 @@
 
 namespace jagged {
 
+namespace {
+
+// A scope asks for the same one op after op.
+Structure one_row_each(const Tensor& x) {
+  thread_local RaggednessPtr last;
+  const bool may_share = Scope::current() != nullptr && x.is_cpu() && !is_watched();
+  if (may_share && (!last || last->batch() != x.size(0))) {
+    const c10::InferenceMode for_any_mode(false);
+    last = Raggedness::uniform(x.size(0), 1, x.device());
+  }
+  return {.raggedness = may_share ? last : Raggedness::uniform(x.sym_size(0), 1, x.device()),
+          .batch = BatchPosition::uniform()};
+}
+
+} // namespace
+
 Tensor as_uniform(const Tensor& x) {
-  return wrap_view({x,
-                    {.raggedness = Raggedness::uniform(x.sym_size(0), 1, x.device()),
-                     .batch = BatchPosition::uniform()}});
+  return wrap_view({x, one_row_each(x)});
+}
+
+Tensor reading_batch_first(const Tensor& x) {
+  Jagged read = unwrap(x);
+  const bool is_dense = std::exchange(read.structure.batch, kFirst).is_uniform();
+  return is_dense ? read.values : wrap(read);
+}
+
+Tensor new_with_batch_hidden(const Tensor& x) {
+  if (!is_jagged(x)) {
+    return wrap({x, one_row_each(x)});
+  }
+  Jagged result = unwrap(x);
+  result.structure.batch = BatchPosition::hidden();
+  return wrap(result);
 }
 
 Tensor for_each_sequence(const Tensor& shared, const SymInt& batch) {
@@ -41,6 +70,21 @@ Jagged with_real_batch(Jagged x, std::optional<int64_t> one) {
   }
   x.structure.batch = BatchPosition::at(one.value_or(0));
   return x;
+}
+
+Tensor reading_real_batch(const Tensor& x) {
+  return position_of(x).is_uniform() ? unwrap(x).values.squeeze(1)
+                                     : wrap(with_real_batch(unwrap(x), 0));
+}
+
+Tensor new_batch_of_one(const Tensor& x) {
+  if (!is_jagged(x) || !position_of(x).is_first()) {
+    return with_batch_of_one(x);
+  }
+  Jagged result = unwrap(x);
+  result.structure = result.structure.after_insert(1);
+  result.structure.batch = BatchPosition::hidden();
+  return wrap({result.values.unsqueeze(0), result.structure});
 }
 
 Tensor as_result(const Scope& scope, const Tensor& x) {

@@ -19,6 +19,14 @@ Tensor with_real_batch(const Tensor& x, std::optional<int64_t> one);
 // The same, where a dim is ragged.
 Jagged with_real_batch(Jagged x, std::optional<int64_t> one);
 
+// These are no views, and cost less. The first two give an operand that is only read with its batch
+// first, beside its other dims or in place of a dim 0 of size 1. The others do the reverse, to a
+// result that nobody else holds.
+Tensor reading_batch_first(const Tensor& x);
+Tensor reading_real_batch(const Tensor& x);
+Tensor new_with_batch_hidden(const Tensor& x);
+Tensor new_batch_of_one(const Tensor& x);
+
 // with_real_batch(), at the place that the scope has for this tensor.
 Tensor as_result(const Scope& scope, const Tensor& x);
 

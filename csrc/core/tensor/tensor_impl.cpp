@@ -233,8 +233,9 @@ c10::SymBool JaggedImpl::sym_is_contiguous_custom(at::MemoryFormat format) const
   if (format == at::MemoryFormat::Contiguous) {
     return values_.is_contiguous_or_false();
   }
-  const bool has_channels = structure_.batch.is_first() && dim() == rank_for(format);
-  return has_channels && values_.movedim(0, -1).is_contiguous_or_false();
+  const BatchPosition position = structure_.batch;
+  return (position.is_first() || position.is_hidden()) && dim() == rank_for(format) &&
+         values_.movedim(position.hidden_dims(), -1).is_contiguous_or_false();
 }
 
 } // namespace jagged

@@ -14,11 +14,11 @@ using autograd::variable_list;
 bool differentiates_only_jagged() {
   const auto* nodes = autograd::get_current_graph_task_exec_info();
   return nodes != nullptr && !nodes->empty() && std::ranges::all_of(*nodes, [](const auto& entry) {
-    const auto& [node, info] = entry;
-    const bool is_wanted =
-        info.captures_ || (info.needed_ && dynamic_cast<autograd::AccumulateGrad*>(node));
-    return !is_wanted || node->input_metadata(0).is_nested_tensor();
-  });
+           const auto& [node, info] = entry;
+           const bool is_wanted =
+               info.captures_ || (info.needed_ && dynamic_cast<autograd::AccumulateGrad*>(node));
+           return !is_wanted || node->input_metadata(0).is_nested_tensor();
+         });
 }
 
 struct UnwrapBackward final : autograd::Node {
@@ -48,7 +48,8 @@ struct WrapBackward final : autograd::Node {
     if (!grads[0].defined()) {
       return {Tensor()};
     }
-    // A tensor that all sequences share gets the sum of their gradients, and no split could undo it.
+    // A tensor that all sequences share gets the sum of their gradients, and no split could undo
+    // it.
     if (scope && scope->watcher != nullptr && !scope->is_resumed() &&
         !differentiates_only_jagged()) {
       scope->refuse("it takes the gradient of a tensor that all sequences share");

@@ -1,4 +1,8 @@
-"""`enable()` and `disable()`: they apply and undo the patches that table.py lists."""
+"""`enable()` and `disable()`: they apply and undo the patches that table.py lists.
+
+Private parts of torch, and why no supported way exists:
+- `TensorBase`: it is the class that holds `__getitem__`.
+"""
 
 import functools
 import inspect

@@ -2,8 +2,9 @@
 
 A parameter named `original` receives the function that is replaced.
 
-torch.nested has no way to register another class of jagged tensor, and keeps its own class, that
-class's `_ragged_idx` and the fields of its files private.
+Private parts of torch, and why no supported way exists:
+- torch.nested has no way to register another class of jagged tensor, and keeps its own class, that
+  class's `_ragged_idx` and the fields of its files private.
 """
 
 from collections.abc import Callable, Iterable, Sequence

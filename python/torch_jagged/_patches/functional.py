@@ -1,4 +1,8 @@
-"""Patches for torch functions that would misread a jagged tensor. Each receives torch's own."""
+"""Patches for torch functions that would misread a jagged tensor. Each receives torch's own.
+
+Private parts of torch, and why no supported way exists:
+- `nn._reduction`: nothing public turns the name of a reduction into the number that an op takes.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -2,6 +2,9 @@
 
 Its functions are ordinary tensor code behind a test for `torch.strided`. They run here as they are,
 in a copy of their module in which that name means `torch.jagged`.
+
+Private parts of torch, and why no supported way exists:
+- `masked._ops`: it is that module.
 """
 
 import functools

@@ -50,7 +50,8 @@ class Call:
         self.changes: dict[int, Change] = {}
         self.runs = [_C.Run(arguments.count)]
         # The modules on which the code leaves something for each sequence.
-        self.runs[0].modules = self.modules = list[nn.Module]()
+        self.modules: list[nn.Module] = []
+        self.runs[0].modules = self.modules
 
     @property
     def name(self) -> str:
@@ -220,7 +221,7 @@ class Call:
                 f"{stop.cause}. The other ranks would hang. Put DistributedDataParallel or FSDP "
                 "around the batched module, not inside it"
             )
-        return stop._replace(form=Form.REGULAR) if part.form is Form.REGULAR else stop
+        return Stop(stop.cause, stop.groups, Form.REGULAR) if part.form is Form.REGULAR else stop
 
     def _join(self, parts: list[Part]) -> Any:
         first = parts[0]

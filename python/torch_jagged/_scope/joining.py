@@ -72,7 +72,9 @@ class Joiner:
         fields = list(map(contents_of, values))
         if fields[0] is None and self._are_shared(values):
             return first
-        if any(own is None or fields[0] is None or own.keys() != fields[0].keys() for own in fields):
+        if any(
+            own is None or fields[0] is None or own.keys() != fields[0].keys() for own in fields
+        ):
             kinds = dict.fromkeys(f"{value!r:.60}" for value in values if value is not _MISSING)
             raise ValueError(
                 f"batched: {dotted(path)} must be alike for all sequences, so that they can be "

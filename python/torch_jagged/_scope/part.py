@@ -31,7 +31,7 @@ class Part:
         self.tables: dict[int, Any] = {}
         self.resolved: dict[int, Tensor] = {}  # by the id of each tensor that it left
         self._made: dict[int, Any] = {}
-        self._holders = Counter[int]()
+        self._holders: Counter[int] | None = None
 
     def arguments_for(self, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
         for _, tensor in arguments.shared:
@@ -99,8 +99,8 @@ class Part:
 
     def is_only_holder(self, x: Tensor) -> bool:
         """Whether no other tensor that the code left has the same memory."""
-        if not self._holders:
-            self._holders.update(map(_C.storage_of, self.resolved.values()))
+        if self._holders is None:
+            self._holders = Counter(map(_C.storage_of, self.resolved.values()))
         return self._holders[_C.storage_of(x)] == 1
 
     def original_of(self, value: Any) -> Any:

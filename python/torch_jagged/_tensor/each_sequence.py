@@ -91,7 +91,9 @@ def on_each_sequence(func: Function, args: Sequence[Any], kwargs: dict[str, Any]
         # A dim is ragged if it follows a size, even where all sequences agree in it.
         if place is not None:
             sizes = zip(leaves[place].shape, rows[0][place].shape, shape, strict=False)
-            follows = [d for d, (j, a, b) in enumerate(sizes) if isinstance(j, RaggedSize) and a == b]
+            follows = [
+                d for d, (j, a, b) in enumerate(sizes) if isinstance(j, RaggedSize) and a == b
+            ]
         elif any(isinstance(leaf, Tensor) for leaf in leaves):
             follows = []
         else:

@@ -1,4 +1,4 @@
-"""Private helpers of torch that the rest of the package needs."""
+"""Private parts of torch that the higher layers need. Each says why no supported way exists."""
 
 from collections.abc import Callable
 from typing import Any

@@ -64,7 +64,7 @@ class RaggedNumber:
         return float(self._only_value())
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(self._compare(COMPARISONS.index("ne"), 0))
 
     def __neg__(self) -> Any:
         return self._combine(0, ARITHMETIC.index("sub"), self)
@@ -206,7 +206,9 @@ def split_by(numbers: Sequence[RaggedNumber], cause: str) -> None:
     """In a scope, it returns only if all sequences agree in these numbers."""
     if _C.is_in_scope():
         kinds: dict[tuple[Any, ...], int] = {}
-        _C.split_by(cause, [kinds.setdefault(row, len(kinds)) for row in for_each_sequence(numbers)])
+        _C.split_by(
+            cause, [kinds.setdefault(row, len(kinds)) for row in for_each_sequence(numbers)]
+        )
 
 
 def refuse(name: str) -> NoReturn:

@@ -234,7 +234,7 @@ def _repeat(dense: Tensor, *repeats: Any) -> Tensor:
         return result.clone()
     return picked(
         tiles,
-        {d: torch.arange(n * tiles.size(d)) % max(tiles.size(d), 1) for d, n in ragged.items()},
+        {d: _arange(n * tiles.size(d)) % max(tiles.size(d), 1) for d, n in ragged.items()},
     )
 
 

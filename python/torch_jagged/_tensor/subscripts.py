@@ -69,6 +69,16 @@ def _as_size(bound: Any) -> Any:
     return RaggedSize.of(_C.with_batch_first(bound).tolist())
 
 
+def _is_position(part: Any) -> bool:
+    """Whether it is a tensor with one integer for each sequence."""
+    return (
+        isinstance(part, Tensor)
+        and part.is_nested
+        and part.dim() == 0
+        and part.dtype in (torch.int32, torch.int64)
+    )
+
+
 def has_ragged_position(index: Any) -> bool:
     return any(isinstance(part, RaggedNumber) for part in _parts(index))
 
@@ -133,6 +143,8 @@ def get_item(tensor: Tensor, index: Any) -> Any:
 
 def _get_item(tensor: Tensor, index: Any) -> Any:
     parts = _parts(index)
+    if any(map(_is_position, parts)):
+        return tensor[tuple(_as_size(part) if _is_position(part) else part for part in parts)]
     slices = [part for part in parts if isinstance(part, slice)]
     if any(isinstance(b, Tensor) and b.is_nested for s in slices for b in (s.start, s.stop)):
         return tensor[

@@ -116,8 +116,9 @@ def test_it_needs_no_enable(name):
 def test_the_code_runs_once_and_sees_a_batch_of_one():
     seen = []
     x = jagged(sequences(2))
-    batched(lambda x: seen.append((x.is_nested, len(x), x.size(1), x.data_ptr())))(x)
-    assert seen == [(True, 1, x.size(1), x.data_ptr())]
+    same = batched(lambda x: seen.append((x.is_nested, len(x), x.size(1))) or x[:])(x)
+    assert seen == [(True, 1, x.size(1))]
+    assert same.values().data_ptr() == x.values().data_ptr()
 
 
 def test_a_split_by_a_hash_or_a_number_groups_equal_lengths():
@@ -161,7 +162,7 @@ def test_a_gate_that_starts_at_zero_hides_nothing():
 
 def test_one_scope_inside_another_is_the_same_scope():
     inner = batched(STAY_PACKED["data"])
-    check(batched(lambda x: inner(x - x.mean(1, True)) + inner(x)), sequences(2))
+    check(batched(lambda x: inner(x - x[:, :1]) + inner(x)), sequences(2))
 
 
 def test_dense_arguments_are_shared_unless_named():

@@ -37,8 +37,8 @@ def test_a_tensor_that_the_code_made_becomes_one_for_each_sequence(bound):
     def function(x):
         out = torch.zeros(len(x), 3, 2, dtype=x.dtype)
         early, row = out.flatten(1), out[:, 2]
-        out[:, 0] = x[:, 0]
         row += branch(x, bound).mean(1)
+        out[:, 0] = x[:, 0]
         out[:, 1].copy_(F.pad(x, (0, 0, 2, 0))[:, -2:, 0])
         return out, early * 2
 

@@ -301,7 +301,7 @@ def state():
     members = [(key, value, getattr(value, "__code__", None))
                for owner in owners for key, value in vars(owner).items()
                if type(value) in (type(state), type(len), type, type(list.pop))]
-    return [line for line in lines if "PrivateUse3" not in line], members
+    return sorted(line for line in lines if "PrivateUse3" not in line), members
 loaded = {name for name in sys.modules if name.partition(".")[0] == "torch"}
 kernels, members = state()
 import torch_jagged

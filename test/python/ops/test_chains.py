@@ -32,6 +32,7 @@ def test_chains_in_a_scope_match_the_loop():
         if report.counts[kind]:
             pytest.fail(f"{dict(report.counts)}\n\n{report.shortest(kind)}", pytrace=False)
     assert report.share("right") >= LEAST_SHARE_RIGHT, report.refusals.most_common(10)
+    assert report.share("unstable") + report.share("misplaced") < 0.01
 
 
 @pytest.mark.parametrize("first", range(0, 24, 6))

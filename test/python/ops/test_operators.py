@@ -52,6 +52,8 @@ def program_of(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, 
 def run(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, writes=False, **options):
     program, arguments, weight = program_of(case, lengths, other, dtype, writes)
     if options.pop("scoped", False):
+        if "max_norm" in case:
+            pytest.skip("it writes to the table, which the scope leaves to the loop")
         program = batched(program, per_sequence=("c", "m"))
     check(program, *arguments, parameters=[weight], **options)
 

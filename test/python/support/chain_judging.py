@@ -51,6 +51,7 @@ class Outcome:
       says, it stays one value for each sequence, and `item()` raises;
     - refused: a deliberate error;
     - slow: right, but a compiled graph or a scope fell back;
+    - misplaced: right, but a scope lost the batch of one and shows it in another dim of size 1;
     - coincidence: refused, yet right once the batch size and the lengths differ from all sizes;
     - wrong: another answer than the loop's;
     - broken: an error that nobody wrote for this case.

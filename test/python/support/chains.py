@@ -25,6 +25,7 @@ from chain_steps import REJOININGS, STEPS, advance
 from oracle import LAYOUTS
 
 import torch_jagged
+from torch_jagged import _C
 
 MOST_STEPS = 8
 FAILURES = ("wrong", "broken")
@@ -220,16 +221,29 @@ def check(chain):
     return outcome
 
 
+def stored_dims(x):
+    return _C.stored_dims(_C.structure_dims(x)[2], x.dim())
+
+
 def check_in_scope(chain):
     """Runs the chain inside `batched`, where no coincidence of sizes may matter."""
     own = [spec.name for spec in chain.inputs if spec.kind in ("rows", "counts")]
-    lines = (*chain.lines, f"result = {chain.result}.movedim({chain.batch_dim}, 0)")
-    chain = dataclasses.replace(chain, lines=lines, result="result", batch_dim=0)
     scoped = torch_jagged.batched(chain.per_sequence, per_sequence=own)
     chain = dataclasses.replace(chain, may_be_nested=(False, True))
+    places = []
 
     def function(*inputs):
-        return getattr(scoped(*inputs), chain.total)() if chain.total else scoped(*inputs)
+        result = scoped(*inputs)
+        if chain.total:
+            return getattr(result, chain.total)()
+        # Where the batch of one was lost, the result may show it in another dim of size 1.
+        fits = [d for d, n in enumerate(result.shape) if type(n) is int and n == chain.batch.size]
+        if result.is_nested:
+            fits = [stored_dims(result).index(0)]
+        places.append(chain.batch_dim if chain.batch_dim in fits else fits[0])
+        if places[0] != chain.batch_dim and result.size(chain.batch_dim) == 1:
+            return result.transpose(places[0], chain.batch_dim)
+        return result
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -237,6 +251,8 @@ def check_in_scope(chain):
     fallbacks = [str(w.message) for w in caught if w.category is torch_jagged.FallbackWarning]
     if outcome.kind == "refused":
         return Outcome("broken", outcome.detail)
+    if outcome.kind == "right" and places not in ([], [chain.batch_dim]):
+        return Outcome("misplaced")
     return Outcome("slow", fallbacks[0]) if fallbacks and outcome.kind == "right" else outcome
 
 
@@ -275,7 +291,7 @@ class Report:
         self.counts[outcome.kind] += 1
         if outcome.kind in ("refused", "slow"):
             self.refusals[re.sub(r"[\[(][^a-ik-z]*[\])]|\b\d+\b", "_", outcome.detail)] += 1
-        elif outcome.kind in (*FAILURES, "coincidence"):
+        elif outcome.kind in (*FAILURES, "coincidence", "misplaced"):
             self.failures[outcome.kind].append((chain, outcome))
 
     def share(self, kind):
@@ -317,7 +333,7 @@ def main():
     print("\nThe commonest refusals:")
     for message, count in report.refusals.most_common(3 * options.show):
         print(f"{count:7} {message[:160]}")
-    for kind in (*FAILURES, "coincidence"):
+    for kind in (*FAILURES, "coincidence", "misplaced"):
         if report.counts[kind]:
             print(f"\n{report.shortest(kind, options.show)}")
     return any(report.counts[kind] for kind in FAILURES)

@@ -33,7 +33,8 @@ Tensor with_batch_at(const Tensor& x, BatchPosition position) {
   if (!position.is_hidden()) {
     return move_dim(x, 0, position.dim());
   }
-  return Scope::current() == nullptr && known_equal(x.sym_size(0), 1) ? x.squeeze(0) : as_uniform(x);
+  return Scope::current() == nullptr && known_equal(x.sym_size(0), 1) ? x.squeeze(0)
+                                                                      : as_uniform(x);
 }
 
 Alignment::Alignment(std::string_view op, at::TensorList operands, int64_t fixed) : op_(op) {

@@ -3,6 +3,7 @@
 
 #include "ops/aten/engine/fallback.h"
 #include "ops/aten/engine/forms.h"
+#include "ops/aten/engine/on_stored_values.h"
 #include "ops/aten/engine/registry.h"
 #include "ops/aten/engine/run_aligned.h"
 #include "ops/aten/engine/undecided.h"
@@ -58,6 +59,11 @@ Usage usage_of(const Call& call, const Facts& facts) {
 }
 
 Results run_in_place_or_aligned(Call& call, const Entry& entry) {
+  if (Scope::current() != nullptr && !entry.plain) {
+    if (std::optional<Results> results = run_on_stored_values(call, entry.rule->facts)) {
+      return *std::move(results);
+    }
+  }
   return entry.plain ? run_form(call, *entry.plain)
                      : run_aligned(call, entry.rule->facts, entry.rule->function);
 }
@@ -69,11 +75,11 @@ Results run(Call& call, const Entry& entry) {
     return entry.plain ? run_form(call, *entry.plain) : rule.function(call);
   }
   const Usage usage = usage_of(call, rule.facts);
-  return with_either_reading(
-      std::move(call.arguments()), usage, [op = call.op(), &entry](Stack arguments) {
-        Call again(op, std::move(arguments));
-        return run_in_place_or_aligned(again, entry);
-      });
+  return with_either_reading(std::move(call.arguments()), usage,
+                             [op = call.op(), &entry](Stack arguments) {
+                               Call again(op, std::move(arguments));
+                               return run_in_place_or_aligned(again, entry);
+                             });
 }
 
 Results run_fallback(Call& call, const std::optional<std::string>& refusal) {
@@ -187,9 +193,8 @@ Results run_in_scope(Call& call, const Entry* entry) {
 // the scope runs, get the scope's rules.
 std::optional<Results> run_for_a_scope(Call& call) {
   ScopePtr scope;
-  call.for_each_tensor([&](const Tensor& x) {
-    scope = !scope && is_jagged(x) ? impl_of(x).scope() : scope;
-  });
+  call.for_each_tensor(
+      [&](const Tensor& x) { scope = !scope && is_jagged(x) ? impl_of(x).scope() : scope; });
   if (!scope) {
     return std::nullopt;
   }

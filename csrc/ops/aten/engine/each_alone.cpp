@@ -56,8 +56,8 @@ void require_one_kind(const Call& call, const std::vector<Outcome>& outcomes) {
                               " differs from the first");
 }
 
-// A dim is ragged if the sequences differ in it, or if it follows their lengths. Pieces that go
-// into a `target` follow that.
+// A dim is ragged if the sequences differ in it, or if it follows their lengths and cannot be the
+// batch of one. Pieces that go into a `target` follow that.
 Tensor joined(const Call& call, const SequenceCalls& calls, const Tensors& pieces,
               const Tensor& target) {
   const Tensor& first = pieces[0];
@@ -67,9 +67,9 @@ Tensor joined(const Call& call, const SequenceCalls& calls, const Tensors& piece
     (std::ranges::any_of(pieces, differs) ? ragged : alike).push_back(d);
   }
   for (const int64_t d : alike) {
-    if (target.defined()
-            ? d < target.dim() && is_ragged(target.sym_size(d))
-            : ragged.size() < calls.most_ragged_dims() && calls.follows_lengths(pieces, d)) {
+    if (target.defined() ? d < target.dim() && is_ragged(target.sym_size(d))
+                         : first.size(d) != 1 && ragged.size() < calls.most_ragged_dims() &&
+                               calls.follows_lengths(pieces, d)) {
       ragged.push_back(d);
     }
   }
@@ -80,7 +80,8 @@ Tensor joined(const Call& call, const SequenceCalls& calls, const Tensors& piece
 }
 
 // Also writes to the `targets`.
-Results join_outcomes(const Call& call, const SequenceCalls& calls, const std::vector<Outcome>& outcomes, const Tensors& targets) {
+Results join_outcomes(const Call& call, const SequenceCalls& calls,
+                      const std::vector<Outcome>& outcomes, const Tensors& targets) {
   const Tensors& firsts = outcomes[0].tensors;
   const auto column = [&](size_t k, const Tensor& target = {}) {
     Tensors pieces;
@@ -103,9 +104,8 @@ Results join_outcomes(const Call& call, const SequenceCalls& calls, const std::v
       }
     }
     const Tensor result = column(k);
-    const bool was_view = std::ranges::any_of(calls.operands(), [&](const auto& operand) {
-      return own.is_alias_of(operand.given);
-    });
+    const bool was_view = std::ranges::any_of(
+        calls.operands(), [&](const auto& operand) { return own.is_alias_of(operand.given); });
     return was_view && is_jagged(result) ? read_only(result, "the fallback") : result;
   });
 }

@@ -328,7 +328,8 @@ Results fall_back(Call& call, const std::optional<std::string>& refusal) {
     TORCH_CHECK_NOT_IMPLEMENTED(!refusal, *refusal);
     throw;
   }
-  warn_of_loop(call, refusal.has_value(), fallback->drops_batch_dim() ? " without a batch dim" : "");
+  warn_of_loop(call, refusal.has_value(),
+               fallback->drops_batch_dim() ? " without a batch dim" : "");
   return fallback->run();
 }
 

@@ -140,6 +140,14 @@ Results run_in_place(Call& call, const Roles& roles, const Alignment& alignment,
   return target;
 }
 
+bool makes_new_tensors(const Call& call) {
+  return !call.schema().is_mutable() &&
+         std::ranges::all_of(call.schema().returns(), [](const c10::Argument& result) {
+           return result.alias_info() == nullptr &&
+                  result.type()->kind() == c10::TypeKind::TensorType;
+         });
+}
+
 Results run_broadcasting(Call& call, const Facts& facts, RuleFunction function, Roles& roles) {
   // An op along a dim matches its operands dim by dim, so no dense one can bring a batch.
   const bool takes_dims = *facts.dims != 0;
@@ -179,7 +187,12 @@ Results run_broadcasting(Call& call, const Facts& facts, RuleFunction function, 
   if (any_hidden && !takes_dims) {
     keep_scalar_promotion(roles, alignment.rank());
   }
+  const bool needs_no_views =
+      Scope::current() != nullptr && position.is_hidden() && makes_new_tensors(call);
   roles.map_operands([&](const Tensor& given) {
+    if (needs_no_views && is_jagged(given) && given.dim() == alignment.rank()) {
+      return reading_batch_first(given);
+    }
     const Tensor operand = given.dim() > alignment.rank() ? given : alignment.operand(given);
     if (!takes_dims || is_jagged(given) || operand.dim() <= alignment.rank()) {
       return operand;
@@ -203,6 +216,9 @@ Results run_broadcasting(Call& call, const Facts& facts, RuleFunction function, 
     const bool dropped = facts.drops_dims && result.dim() < rank;
     if (dropped && names_batch) {
       return result;
+    }
+    if (needs_no_views && (!is_jagged(result) || !impl_of(result).origin())) {
+      return new_with_batch_hidden(result);
     }
     // Only a jagged result can pass on its writes, so a view stays one even in a batch of one.
     return returns_view && position.is_hidden() && !is_jagged(result)

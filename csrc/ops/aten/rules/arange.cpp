@@ -16,7 +16,8 @@ bool is_ragged_bound(const Scalar& bound) {
 Tensor positions(const Scalar& start, const Scalar& end, const Scalar& step,
                  optional<at::ScalarType> dtype, optional<at::Device> device) {
   const std::array bounds{start, end, step};
-  TORCH_CHECK(std::ranges::any_of(bounds, is_ragged_bound), "_arange: expected a ragged bound, but got ", start, ", ", end, " and ", step);
+  TORCH_CHECK(std::ranges::any_of(bounds, is_ragged_bound),
+              "_arange: expected a ragged bound, but got ", start, ", ", end, " and ", step);
   const bool is_whole = std::ranges::none_of(bounds, &Scalar::isFloatingPoint);
   const auto equals = [](const Scalar& bound, int64_t number) {
     return !bound.isSymbolic() && bound.equal(number);
@@ -64,7 +65,8 @@ Tensor positions(const Scalar& start, const Scalar& end, const Scalar& step,
 // No argument of arange is a tensor, so no rule gets to see it.
 TORCH_LIBRARY_FRAGMENT(jagged, m) {
   define_like_rule(
-      m, "_arange(Scalar start, Scalar end, Scalar step, ScalarType? dtype, Device? device) -> Tensor",
+      m,
+      "_arange(Scalar start, Scalar end, Scalar step, ScalarType? dtype, Device? device) -> Tensor",
       positions);
 }
 

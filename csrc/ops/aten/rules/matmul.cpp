@@ -127,6 +127,10 @@ Tensor any_product(const Tensor& a, const Tensor& b) {
   if (is_ready(a) && is_ready(b)) {
     return is_jagged(a) || is_jagged(b) ? product_of(a, b) : a.matmul(b);
   }
+  if (!is_jagged(b) && b.dim() == 2 && structure_of(a).ends_in_regular(1, a.dim())) {
+    const Jagged x = unwrap(a);
+    return wrap({x.values.matmul(b), x.structure});
+  }
   if (a.dim() == 1 && b.dim() == 1) {
     return any_product(a.unsqueeze(0), b.unsqueeze(1)).squeeze(-1).squeeze(-1);
   }

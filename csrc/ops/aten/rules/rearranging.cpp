@@ -170,6 +170,9 @@ Results pad_in_mode(Call& call, const std::string& mode) {
       const SymInt cut = lead - before + trail - after;
       if (structure_of(x).is_ragged(dim)) {
         structure_of(x).along(dim)->require_at_least("pad by negative amounts", cut);
+      } else {
+        TORCH_CHECK(expect(x.sym_size(dim).sym_ge(cut)), "pad: cannot remove ", cut - lead - trail,
+                    " elements from a dim of size ", x.sym_size(dim) - lead - trail);
       }
       x = x.slice_symint(dim, lead - before, after < 0 ? std::optional(after) : std::nullopt)
               .clone();

@@ -388,7 +388,8 @@ bool folds_heads_after_one(SymIntArrayRef sizes) {
 // In view(1, B, j), the batch dim comes after the ones.
 Tensor reshape_dense(const Tensor& dense, SymIntArrayRef sizes) {
   if (const Scope* scope = Scope::current()) {
-    return (is_jagged(dense) ? dense : for_each_sequence(dense, scope->batch())).reshape_symint(sizes);
+    return (is_jagged(dense) ? dense : for_each_sequence(dense, scope->batch()))
+        .reshape_symint(sizes);
   }
   const auto* ragged = std::ranges::find_if(sizes, is_ragged);
   const auto* batch = std::ranges::find_if_not(sizes, is_one);
@@ -398,6 +399,33 @@ Tensor reshape_dense(const Tensor& dense, SymIntArrayRef sizes) {
   }
   const BatchPosition position = BatchPosition::at(batch - sizes.begin());
   return with_batch_at(reshaped(dense, position.stored(sizes, *batch), false), position);
+}
+
+// The shape of the values, if these sizes keep a hidden tensor's one ragged dim, and the number of
+// elements before it and after it.
+std::optional<Groups> around_ragged_dim(const Tensor& self, SymIntArrayRef sizes) {
+  const Groups from = groups_of({impl_of(self).values(), structure_of(self)});
+  const auto* ragged = std::ranges::find_if(sizes, is_ragged);
+  if (from.structure.matrix || from.structure.batch.is_uniform() || from.raggedness().opaque() ||
+      std::ranges::count_if(sizes, is_ragged) > 1 ||
+      std::ranges::count_if(sizes, is_inferred) > 1 ||
+      (ragged != sizes.end() &&
+       raggedness_of(*ragged, from.structure.raggedness) != from.structure.raggedness)) {
+    return std::nullopt;
+  }
+  ragged = ragged != sizes.end() ? ragged : std::ranges::find_if(sizes, is_inferred);
+  if (ragged == sizes.end() || from.before() * from.after() == 0) {
+    return std::nullopt;
+  }
+  Groups to{from.structure, concat({}, sizes)};
+  to.structure.dim = ragged - sizes.begin() + 1;
+  to.values[to.structure.dim - 1] = from.raggedness().row_count();
+  if (auto* open = std::ranges::find_if(to.values, is_inferred);
+      open != to.values.end() && to.after() < 0) {
+    *open = from.after() / -to.after();
+  }
+  return to.before() == from.before() && to.after() == from.after() ? std::optional(to)
+                                                                    : std::nullopt;
 }
 
 Tensor reshaped_anywhere(const Tensor& self, SymIntArrayRef sizes, bool must_view) {
@@ -436,9 +464,16 @@ Tensor reshaped_anywhere(const Tensor& self, SymIntArrayRef sizes, bool must_vie
     stored[0] = batch;
     return with_batch_at(reshaped(batch_first(self), stored, must_view), *kept);
   }
+  const ReplayViews replay;
+  if (const std::optional<Groups> to = around_ragged_dim(self, sizes)) {
+    const Tensor given = unwrap_view(self).values;
+    const Tensor values =
+        must_view ? given.view_symint(to->values) : given.reshape_symint(to->values);
+    return values.is_alias_of(given) ? view_of(self, {values, to->structure})
+                                     : wrap({values, to->structure});
+  }
   const Tensor x = batch_first(self);
   const SymShape all = concat({x.sym_size(0)}, sizes);
-  const ReplayViews replay;
   const bool stays_dense = !is_jagged(x) && !any_ragged(all);
   const Tensor result = with_batch_at(
       stays_dense ? x.reshape_symint(all) : reshaped(x, all, must_view), BatchPosition::hidden());

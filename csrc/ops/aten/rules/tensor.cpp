@@ -25,9 +25,10 @@ bool wants_channels_last(Call& call) {
     return false;
   }
   const Tensor x = call.tensor();
-  TORCH_CHECK(x.dim() == rank_for(*format) && position_of(x).is_first(), call.name(),
-              ": memory format ", *format, " needs ", rank_for(*format),
-              " dims with the batch first, but got shape ", x.sym_sizes());
+  TORCH_CHECK(
+      x.dim() == rank_for(*format) && (position_of(x).is_first() || position_of(x).is_hidden()),
+      call.name(), ": memory format ", *format, " needs ", rank_for(*format),
+      " dims with the batch first, but got shape ", x.sym_sizes());
   call["memory_format"] = at::MemoryFormat::Contiguous;
   return true;
 }
@@ -44,10 +45,12 @@ Results like(Call& call) {
                                 ": a jagged tensor cannot take layout ", wanted);
     *layout = IValue();
   }
-  const int64_t channels = wants_channels_last(call) ? x.values.dim() - 1 : 0;
-  call[0] = move_dim(std::exchange(x.values, {}), 0, channels);
+  const int64_t own = x.structure.batch.hidden_dims();
+  const bool moves_channels = wants_channels_last(call);
+  const int64_t from = moves_channels ? own : 0, to = moves_channels ? x.values.dim() - 1 : 0;
+  call[0] = move_dim(std::exchange(x.values, {}), from, to);
   return call.finish().map([&](const Tensor& made) {
-    const Tensor values = move_dim(made, channels, 0);
+    const Tensor values = move_dim(made, to, from);
     const bool moved = values.device() != x.raggedness().device();
     return wrap({values, moved ? x.structure.map(
                                      [&](const RaggednessPtr& r) { return r->to(values.device()); })

@@ -45,8 +45,8 @@ std::optional<Call> taking_generator(Call& call) {
   }
   const auto& given = call.schema().arguments();
   const std::string& own = call.schema().overload_name();
-  for (const std::string& overload : {std::string("generator"), own + "_generator",
-                                      std::string("low_generator_dtype")}) {
+  for (const std::string& overload :
+       {std::string("generator"), own + "_generator", std::string("low_generator_dtype")}) {
     const auto op = c10::Dispatcher::singleton().findSchema({call.schema().name(), overload});
     if (!op || op->schema().arguments().size() != given.size() + 1) {
       continue;
@@ -215,10 +215,10 @@ Results Draws::draw_for_each(Call& call, Drawing kind, c10::function_ref<Results
   }
   const bool is_sized = kind == Drawing::Sized;
   const Tensor like =
-      is_sized ? for_each_sequence(
-                     at::empty({}, device_of(call)).expand_symint(call["size"].toSymIntVector()),
-                     batch_)
-               : call.tensor();
+      is_sized
+          ? for_each_sequence(
+                at::empty({}, device_of(call)).expand_symint(call["size"].toSymIntVector()), batch_)
+          : call.tensor();
   const Tensor drawn = noise(like, [&](const Tensor& values, const at::Generator& generator) {
     Call dense = *seedable;
     dense["generator"] = generator;

@@ -68,8 +68,9 @@ std::optional<Call> with_equal_lengths_regular(Call call) {
     }
     changed = true;
     const Jagged all = unwrap(x);
-    return as_uniform(move_dim(
-        all.values.unflatten_symint(all.dim() - 1, {own.batch(), own.longest()}), all.dim() - 1, 0));
+    return as_uniform(
+        move_dim(all.values.unflatten_symint(all.dim() - 1, {own.batch(), own.longest()}),
+                 all.dim() - 1, 0));
   };
   for (size_t i = 0; i < call.arguments().size() && !call.returns_view(); ++i) {
     if (!call.writes(i)) {

@@ -17,8 +17,8 @@ void Journal::keep(const Tensor& x) {
   if (kept_.insert(std::move(place)).second) {
     const Tensor region = stored.variable_data();
     const Tensor base = x.is_view() ? Tensor(x._base()) : x;
-    entries_.push_back({region, region.clone(), base,
-                        {base.grad_fn(), static_cast<uint32_t>(base.output_nr())}});
+    entries_.push_back(
+        {region, region.clone(), base, {base.grad_fn(), static_cast<uint32_t>(base.output_nr())}});
   }
 }
 

@@ -8,9 +8,10 @@ namespace jagged {
 std::optional<Results> run_mapped(const Call& call, Vmap vmap) {
   const auto& returns = call.schema().returns();
   bool fits = !call.schema().is_mutable() && !call.returns_view() && !call.has_ragged_size() &&
-              std::ranges::all_of(returns, [](const c10::Argument& result) {
-                return *result.type() == *c10::TensorType::get();
-              }) &&
+              std::ranges::all_of(returns,
+                                  [](const c10::Argument& result) {
+                                    return *result.type() == *c10::TensorType::get();
+                                  }) &&
               (call.op().hasKernelForDispatchKey(c10::DispatchKey::FuncTorchBatched) ||
                call.op().hasKernelForDispatchKey(c10::DispatchKey::FuncTorchBatchedDecomposition));
   Tensors rows;
@@ -22,9 +23,8 @@ std::optional<Results> run_mapped(const Call& call, Vmap vmap) {
   });
   const Mapped on_one = [&](const Tensors& own) {
     Call dense = call;
-    dense.map_tensors([next = own.begin()](const Tensor& x) mutable {
-      return is_jagged(x) ? *next++ : x;
-    });
+    dense.map_tensors(
+        [next = own.begin()](const Tensor& x) mutable { return is_jagged(x) ? *next++ : x; });
     return tensors_in(dense.finish());
   };
   const std::optional<Tensors> mapped = fits ? vmap(on_one, rows) : std::nullopt;

@@ -44,9 +44,9 @@ bool Memory::copy_for_each(const Tensor& x, int64_t batch) {
   std::erase_if(copies_, [](const auto& entry) { return entry.second.storage.expired(); });
   const at::AutoGradMode keeps_history(!c10::InferenceMode::is_enabled());
   const Tensor rows = base.as_strided({count}, {1}, 0).repeat({batch, 1});
-  copies_.emplace(storage_of(x), Copies{weak_storage_of(x),
-                                        decltype(Copies::base)(base.getIntrusivePtr()),
-                                        rows.is_view() ? rows.clone() : rows});
+  copies_.emplace(storage_of(x),
+                  Copies{weak_storage_of(x), decltype(Copies::base)(base.getIntrusivePtr()),
+                         rows.is_view() ? rows.clone() : rows});
   return true;
 }
 

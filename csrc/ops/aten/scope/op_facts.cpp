@@ -24,6 +24,10 @@ int64_t reversed(Call&, int64_t dim, int64_t rank) {
   return rank - 1 - dim;
 }
 
+int64_t unknown(Call&, int64_t, int64_t) {
+  return -1;
+}
+
 int64_t moved(Call& call, int64_t dim, int64_t rank) {
   const Dims from = call.dims(rank, "source"), to = call.dims(rank, "destination");
   if (const auto* found = std::ranges::find(from, dim); found != from.end()) {
@@ -60,6 +64,7 @@ const std::vector<std::pair<const char*, OpFacts>>& declared() {
       {"swapaxes swapdims transpose.int", {.reordering = swapped}},
       {"adjoint mH mT", {.reordering = last_two_swapped}},
       {"matrix_H numpy_T t", {.reordering = reversed}},
+      {"einsum tensordot", {.reordering = unknown}},
       {"moveaxis movedim", {.reordering = moved}},
       {"gru lstm rnn_relu rnn_tanh", {.gives_states = true}},
   };
@@ -90,8 +95,8 @@ OpFacts read_facts(const c10::OperatorHandle& op) {
   facts.adds_dims_in_front = facts.adds_dims_in_front || op.hasTag(at::Tag::pointwise);
   facts.changes_shape = op.hasTag(at::Tag::inplace_view);
   facts.is_collective = library.find("c10d") != std::string_view::npos;
-  facts.is_like_rule = library == "jagged" &&
-                       op.hasKernelForDispatchKey(c10::DispatchKey::PythonTLSSnapshot);
+  facts.is_like_rule =
+      library == "jagged" && op.hasKernelForDispatchKey(c10::DispatchKey::PythonTLSSnapshot);
   return facts;
 }
 

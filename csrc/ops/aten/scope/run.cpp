@@ -4,7 +4,6 @@
 #include "ops/aten/engine/registry.h"
 #include "ops/aten/engine/write.h"
 #include "ops/aten/scope/hidden.h"
-#include "ops/aten/scope/place_of_batch.h"
 
 #include <ATen/SavedTensorHooks.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -139,11 +138,11 @@ void Run::interrupt(const Interruption& why) {
 void Run::check(const Tensor& x, Memory::Block* block) {
   const bool is_ours = is_jagged(x) && (impl_of(x).scope() == scope_ || scope_->is_resumed());
   const bool is_anothers = is_jagged(x) && !is_ours && impl_of(x).scope();
-  TORCH_CHECK(!is_anothers && (block != nullptr || scope_->is_resumed() ||
-                               !is_left_behind(storage_of(x))),
-              "batched: the code uses a tensor that holds the values of other sequences, from an "
-              "earlier call or from before the batch was split. To carry such state along, pass it "
-              "as an argument and return it");
+  TORCH_CHECK(
+      !is_anothers && (block != nullptr || scope_->is_resumed() || !is_left_behind(storage_of(x))),
+      "batched: the code uses a tensor that holds the values of other sequences, from an "
+      "earlier call or from before the batch was split. To carry such state along, pass it "
+      "as an argument and return it");
   if (is_jagged(x) && !is_ours && scope_->hides()) {
     scope_->refuse("it uses a jagged tensor that is not among its arguments");
   }
@@ -178,9 +177,8 @@ Run::Operands Run::read(Stack& arguments, OpFacts::Arguments templates) {
       if (i >= templates.size() || !templates[i]) {
         operands.holds_data = operands.holds_data || holds_data;
       }
-      if ((scope_->hides() ? is_jagged(x) : holds_data && !x.is_nested()) &&
-          (!operands.model.defined() || x.dim() > operands.model.dim())) {
-        operands.model = x;
+      if (scope_->hides() ? is_jagged(x) : holds_data && !x.is_nested()) {
+        operands.lead.consider(*scope_, x);
       }
     });
   }
@@ -196,8 +194,9 @@ void Run::meet_collective(const Call& call) {
 }
 
 void Run::meet_statistics(Call& call, const Operands& operands) {
-  const bool is_of_batch = call.get<bool>("training").value_or(call.find("use_input_stats") == nullptr &&
-                                                               call.schema().is_mutable());
+  const bool is_of_batch =
+      call.get<bool>("training")
+          .value_or(call.find("use_input_stats") == nullptr && call.schema().is_mutable());
   TORCH_CHECK(is_whole_ || !is_of_batch || !operands.holds_data,
               "batched: batch norm in training needs the whole batch at once, but the batch was "
               "split or fell back to the loop. Remove the cause, or put the norm in eval mode");
@@ -314,13 +313,16 @@ Results Run::run(Call& call) {
   // As in out[:, :j] = x, a write may follow.
   if (has_ragged_size && !facts.is_like_rule && call.returns_view()) {
     const Memory::Block* block = memory_.find(storage_of(call.tensor()));
-    call[0] = block != nullptr && block->is_made ? before_write(call.tensor(), {}, true)
-                                                 : for_each_sequence(call.tensor(), scope_->batch());
+    call[0] = block != nullptr && block->is_made
+                  ? before_write(call.tensor(), {}, true)
+                  : for_each_sequence(call.tensor(), scope_->batch());
     operands.storages[0] = storage_of(call.tensor());
   }
 
   const auto for_each = [&](const Call& own) {
-    return run_hidden(own, facts, operands.is_hidden || (!own.arguments().empty() && is_jagged(own.arguments()[0])));
+    return run_hidden(
+        own, facts,
+        operands.is_hidden || (!own.arguments().empty() && is_jagged(own.arguments()[0])));
   };
   Results results;
   if (is_per_sequence) {
@@ -330,7 +332,7 @@ Results Run::run(Call& call) {
   } else {
     // Whatever jagged tensors these ops get or make have nothing to do with the scope.
     const Enter outside(nullptr);
-    results = operands.model.defined() ? call.run() : call.finish();
+    results = operands.lead.operand.defined() ? call.run() : call.finish();
   }
 
   for (const IValue& result : results) {
@@ -339,8 +341,9 @@ Results Run::run(Call& call) {
   if (writes && memory_.has_copies()) {
     memory_.pass_history_back();
   }
-  if (operands.model.defined() && !call.arguments().empty() && facts.written.none()) {
-    follow_batch(*scope_, call, facts, operands.model, results);
+  if ((is_per_sequence || operands.lead.operand.defined()) && !call.arguments().empty() &&
+      facts.written.none()) {
+    follow_batch(*scope_, call, facts, operands.lead, results);
   }
   return results;
 }

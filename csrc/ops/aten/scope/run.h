@@ -9,6 +9,7 @@
 #include "ops/aten/scope/journal.h"
 #include "ops/aten/scope/mapped.h"
 #include "ops/aten/scope/memory.h"
+#include "ops/aten/scope/place_of_batch.h"
 
 namespace jagged {
 
@@ -71,7 +72,7 @@ class Run : public Watcher {
   // What the tensors of a call are, taken together.
   struct Operands {
     c10::SmallVector<StorageKey, 6> storages;
-    Tensor model; // the one whose batch of one the results follow
+    Lead lead;
     bool is_hidden = false, holds_data = false;
   };
 

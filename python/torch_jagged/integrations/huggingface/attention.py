@@ -22,7 +22,6 @@ from .context import current
 _ops = torch.ops.jagged
 
 
-
 class Band:
     """Which keys a query sees: those up to `left` before it and `right` after it, or `pairs`.
 

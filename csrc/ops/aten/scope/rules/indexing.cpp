@@ -47,10 +47,11 @@ Indices without_masks(const Tensor& x, const IValue& given) {
   Indices indices;
   for (const IValue& item : given.toListRef()) {
     const Tensor index = item.isNone() ? Tensor() : item.toTensor();
-    if (!index.defined() || (index.scalar_type() != at::kBool && index.scalar_type() != at::kByte)) {
-      TORCH_CHECK_INDEX(!index.defined() || index.scalar_type() == at::kLong ||
-                            index.scalar_type() == at::kInt,
-                        "an index must be int64, int32 or bool, but got ", index.scalar_type());
+    if (!index.defined() ||
+        (index.scalar_type() != at::kBool && index.scalar_type() != at::kByte)) {
+      TORCH_CHECK_INDEX(
+          !index.defined() || index.scalar_type() == at::kLong || index.scalar_type() == at::kInt,
+          "an index must be int64, int32 or bool, but got ", index.scalar_type());
       indices.push_back(index.defined() ? index.to(x.device(), at::kLong) : index);
       continue;
     }
@@ -114,9 +115,9 @@ Tensor indexed(const Tensor& x, Indices indices) {
       })) {
     const Jagged stored = unwrap(x);
     indices.insert(indices.begin(), position.hidden_dims() - 1, Tensor());
-    return wrap({at::index(stored.values, as_list(indices)),
-                 stored.structure.after_insert(position.stored_dim(taken[0]),
-                                               rank - std::ssize(taken))});
+    return wrap(
+        {at::index(stored.values, as_list(indices)),
+         stored.structure.after_insert(position.stored_dim(taken[0]), rank - std::ssize(taken))});
   }
 
   for (const int64_t d : taken) {
@@ -200,9 +201,9 @@ Results index_copy(Call& call) {
 
 Tensor value_of(Call& call) {
   const Tensor x = call.tensor();
-  const Tensor value = call["value"].isTensor()
-                           ? call.tensor("value")
-                           : at::full({}, call["value"].toScalar(), x.options().layout(at::kStrided));
+  const Tensor value = call["value"].isTensor() ? call.tensor("value")
+                                                : at::full({}, call["value"].toScalar(),
+                                                           x.options().layout(at::kStrided));
   needs(value.dim() == 0, call);
   return value.to(x.device(), x.scalar_type());
 }
@@ -274,7 +275,8 @@ Results repeat_interleave(Call& call) {
   }
   needs(call.tensor(1).dim() <= 1, call);
   const int64_t dim = call.dim(x.dim());
-  return x.index_select(dim, repeated_positions(hidden(call.tensor(1)).expand_symint(x.sym_size(dim))));
+  return x.index_select(dim,
+                        repeated_positions(hidden(call.tensor(1)).expand_symint(x.sym_size(dim))));
 }
 
 const RuleTable kRules(kInScope,

@@ -23,14 +23,16 @@ Results batch_norm(Call& call) {
   }
   needs(fits, call);
   const bool is_one_item = is_jagged(x) && is_number(x.sym_size(0), 1);
-  call[0] = !is_jagged(x) ? x : is_one_item ? with_real_batch(x, 0) : batch_first(x).transpose(1, 2);
+  call[0] = !is_jagged(x) ? x
+            : is_one_item ? reading_real_batch(x)
+                          : batch_first(x).transpose(1, 2);
   const Tensor& samples = call[0].toTensor();
   TORCH_CHECK_VALUE(!is_of_batch || samples.sym_numel() != samples.sym_size(1),
                     "batch_norm: expected more than 1 value for each channel in training");
   Results results = call.finish();
   Tensor y = results.tensor();
   if (is_jagged(x)) {
-    y = is_one_item ? with_batch_of_one(y)
+    y = is_one_item ? new_batch_of_one(y)
                     : with_batch_at(y.transpose(1, 2), BatchPosition::hidden());
   }
   const auto for_channels = [&](const Tensor& each) {
@@ -69,7 +71,8 @@ Results attention(Call& call) {
   const int64_t rank = call.tensor().dim();
   bool is_one_item = rank > 2;
   call.for_each_tensor([&](const Tensor& x) {
-    is_one_item = is_one_item && (x.dim() < rank || (x.dim() == rank && is_number(x.sym_size(0), 1)));
+    is_one_item =
+        is_one_item && (x.dim() < rank || (x.dim() == rank && is_number(x.sym_size(0), 1)));
   });
   if (is_one_item && call.tensor(1).dim() == rank && call.tensor(2).dim() == rank) {
     call[0] = hidden(call.tensor());
@@ -77,9 +80,9 @@ Results attention(Call& call) {
       while (is_jagged(x) && x.dim() < rank) {
         x = x.unsqueeze(0);
       }
-      return is_jagged(x) ? with_real_batch(x, 0) : x;
+      return is_jagged(x) ? reading_real_batch(x) : x;
     });
-    return with_batch_of_one(call.finish().tensor());
+    return new_batch_of_one(call.finish().tensor());
   }
   if (call["enable_gqa"].toBool() && rank > 2) {
     for (const int place : {1, 2}) {
@@ -120,6 +123,11 @@ Results embedding_bag(Call& call) {
   return results;
 }
 
+// In eval mode it gives its operand back, which its schema does not declare.
+Results dropout(Call& call) {
+  return call["train"].toBool() ? run_usual_rule(call) : Results(call.tensor());
+}
+
 Results embedding(Call& call) {
   needs(!call["scale_grad_by_freq"].toBool(), call);
   return run_usual_rule(call);
@@ -142,7 +150,8 @@ Results on_signals(Call& call) {
 }
 
 Results searchsorted(Call& call) {
-  const bool is_lookup = !is_jagged(call[0]) && call.tensor().dim() == 1 && !is_jagged(call["sorter"]);
+  const bool is_lookup =
+      !is_jagged(call[0]) && call.tensor().dim() == 1 && !is_jagged(call["sorter"]);
   return is_lookup ? entry_of(call.op())->rule->function(call) : each_alone(call);
 }
 
@@ -151,20 +160,20 @@ Results loop(Call& call) {
 }
 
 const RuleTable kRules(
-    kInScope,
-    {
-        {"batch_norm native_batch_norm _native_batch_norm_legit", batch_norm, "D", kOwn},
-        {"gru.input lstm.input rnn_tanh.input rnn_relu.input", recurrent, "D", kOwn},
-        {"gru.data lstm.data rnn_tanh.data rnn_relu.data", recurrent_packed, "D", kOwn},
-        {"scaled_dot_product_attention", attention, "K", kOwn},
-        {"embedding_bag", embedding_bag, "D", kOwn},
-        {"embedding", embedding, "D", kOwn},
-        {"one_hot", one_hot, "D", kOwn},
-        {"stft", on_signals<1>, "D", kOwn},
-        {"istft", on_signals<2>, "L", kOwn},
-        {"searchsorted.Tensor", searchsorted, "L", kOwn},
-        {"ctc_loss", loop, "L", kOwn},
-    });
+    kInScope, {
+                  {"batch_norm native_batch_norm _native_batch_norm_legit", batch_norm, "D", kOwn},
+                  {"gru.input lstm.input rnn_tanh.input rnn_relu.input", recurrent, "D", kOwn},
+                  {"gru.data lstm.data rnn_tanh.data rnn_relu.data", recurrent_packed, "D", kOwn},
+                  {"scaled_dot_product_attention", attention, "K", kOwn},
+                  {"embedding_bag", embedding_bag, "D", kOwn},
+                  {"dropout", dropout, "D", kOwn},
+                  {"embedding", embedding, "D", kOwn},
+                  {"one_hot", one_hot, "D", kOwn},
+                  {"stft", on_signals<1>, "D", kOwn},
+                  {"istft", on_signals<2>, "L", kOwn},
+                  {"searchsorted.Tensor", searchsorted, "L", kOwn},
+                  {"ctc_loss", loop, "L", kOwn},
+              });
 
 } // namespace
 } // namespace jagged

@@ -29,9 +29,9 @@ Results grouped_product(Call& call) {
   const Rows rows(call.tensor());
   const Tensor each = cast(batch_first(hidden(ends)), at::kLong).contiguous();
   // Shifted by where its sequence starts, every end of a group lies in one ascending vector.
-  const Tensor all = (each.minimum(rows.lengths->lengths().unsqueeze(1)) +
-                      rows.lengths->starts().unsqueeze(1))
-                         .flatten();
+  const Tensor all =
+      (each.minimum(rows.lengths->lengths().unsqueeze(1)) + rows.lengths->starts().unsqueeze(1))
+          .flatten();
   const Tensor owners = rows.lengths->spread(iota(each.size(0), each.device()));
   const Tensor groups =
       (at::searchsorted(all, iota(rows.values.sym_size(0), each.device()), false, true) -

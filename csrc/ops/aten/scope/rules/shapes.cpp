@@ -13,9 +13,9 @@ Results squeeze(Call& call) {
   for (int64_t d = x.dim() - 1; d >= 0; --d) {
     const SymInt size = x.sym_size(d);
     const bool is_meant = call.find("dim") == nullptr || std::ranges::count(named, d) > 0;
-    if (is_meant && (is_ragged(size) ? agreed(to_check(values_of(size)) == 1,
-                                              "it squeezes a ragged dim") != 0
-                                     : size == 1)) {
+    if (is_meant &&
+        (is_ragged(size) ? agreed(to_check(values_of(size)) == 1, "it squeezes a ragged dim") != 0
+                         : size == 1)) {
       Call one(c10::Dispatcher::singleton().findSchemaOrThrow("aten::squeeze", "dim"), {result, d});
       result = run_usual_rule(one).tensor();
     }
@@ -39,11 +39,12 @@ Results view(Call& call) {
   const Tensor x = call.tensor();
   const std::vector<SymInt> sizes =
       call[1].isTensor() ? call.tensor(1).sym_sizes().vec() : call[1].toSymIntVector();
-  const Selector select = [sizes](const Tensor& whole) { return whole.reshape_symint(sizes); };
-  const Tensor result = select(is_jagged(x) || !any_ragged(sizes) ? x : hidden(x));
+  const Tensor result = (is_jagged(x) || !any_ragged(sizes) ? x : hidden(x)).reshape_symint(sizes);
   return !is_jagged(x) || result.is_alias_of(x) || impl_of(result).origin()
              ? result
-             : in_place_of_view(wrap(unwrap(result)), x, select);
+             : in_place_of_view(wrap(unwrap(result)), x, [sizes](const Tensor& whole) {
+                 return whole.reshape_symint(sizes);
+               });
 }
 
 // A ragged bound makes a dim ragged, also of a tensor that has no ragged dim yet.
@@ -57,12 +58,23 @@ Results slice(Call& call) {
   call["dim"] = dim;
   const Selector select = [call, dim](const Tensor& whole) {
     const Tensor rows = batch_first(whole);
-    const Tensor taken = call.on(wrap(make_ragged(call.name(), rows, dim, rows.sym_size(0)))).tensor();
+    const Tensor taken =
+        call.on(wrap(make_ragged(call.name(), rows, dim, rows.sym_size(0)))).tensor();
     Jagged copy = unwrap(taken.clone());
     copy.structure.batch = BatchPosition::hidden();
     return wrap(copy);
   };
   return in_place_of_view(select(x), x, select);
+}
+
+Results roll(Call& call) {
+  if (!call["dims"].toListRef().empty()) {
+    return run_usual_rule(call);
+  }
+  return call.tensor()
+      .flatten()
+      .roll_symint(call["shifts"].toSymIntVector(), 0)
+      .reshape_as(call.tensor());
 }
 
 Results refuse(Call& call) {
@@ -76,6 +88,7 @@ const RuleTable kRules(
         {"split unsafe_split chunk unsafe_chunk", split, "V", kOwn},
         {"view. view_as _unsafe_view", view, "V", kOwn},
         {"slice.Tensor narrow.", slice, "V", kOwn},
+        {"roll", roll, "C", kOwn},
         {"as_strided as_strided_copy as_strided_scatter is_set_to values _nested_get_values "
          "_nested_get_offsets _nested_get_lengths _nested_get_max_seqlen _nested_get_min_seqlen "
          "to_padded_tensor nested_to_padded_tensor",

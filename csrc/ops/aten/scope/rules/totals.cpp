@@ -35,7 +35,8 @@ Results classification(Call& call) {
   const int64_t reduction = take_reduction(call), dim = input.dim() > 1 ? 1 : 0;
   SymShape shape = concat({}, input.sym_sizes());
   shape.erase(shape.begin() + dim);
-  needs(same_sizes(target.sym_sizes(), has_shares ? input.sym_sizes() : SymIntArrayRef(shape)), call);
+  needs(same_sizes(target.sym_sizes(), has_shares ? input.sym_sizes() : SymIntArrayRef(shape)),
+        call);
   Tensor losses;
   if (is_ragged(input.sym_size(dim))) {
     call[0] = dim == 0 ? batch_first(input) : with_batch_in(input, 0);
@@ -83,10 +84,11 @@ Results histc(Call& call) {
 Results bincount(Call& call) {
   const Tensor x = call.tensor(), weights = call.tensor("weights");
   const SymInt bins = call["minlength"].toSymInt();
-  needs(x.dim() == 1 && at::isIntegralType(x.scalar_type(), false) && !is_ragged(bins) && bins > 0 &&
-            (!weights.defined() || (weights.scalar_type() == at::kFloat &&
-                                    same_sizes(weights.sym_sizes(), x.sym_sizes()))),
-        call);
+  needs(
+      x.dim() == 1 && at::isIntegralType(x.scalar_type(), false) && !is_ragged(bins) && bins > 0 &&
+          (!weights.defined() ||
+           (weights.scalar_type() == at::kFloat && same_sizes(weights.sym_sizes(), x.sym_sizes()))),
+      call);
   const Tensor places = cast(x, at::kLong);
   needs(Rows((places >= 0).logical_and(places < at::Scalar(bins))).values.all().item<bool>(), call);
   return count_in_bins(bins.expect_int(), places,
