@@ -65,6 +65,7 @@ quick-lint: .venv/.requirements .venv/.requirements-bench .venv/.requirements-li
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
 tidy: .venv/.requirements .venv/.requirements-lint

@@ -217,9 +217,9 @@ def _in_scope(
         block_mask.mask_mod = _batch_of_one(block_mask.mask_mod, 0)
     score_mod = score_mod and _batch_of_one(score_mod, 1)
     try:
-        operands = list(map(_C.show, (query, key, value)))
+        query, key, value = map(_C.show, (query, key, value))
         with _C.Outside():
-            results = _flex_attention(*operands, score_mod, block_mask, *args, **kwargs)
+            results = _flex_attention(query, key, value, score_mod, block_mask, *args, **kwargs)
     except (RuntimeError, ValueError, TypeError, IndexError) as error:
         _C.refuse(f"flex_attention fails: {error}")
     return tree_map_only(Tensor, lambda x: _C.hide(x, True), results)

@@ -14,4 +14,4 @@ _NOTHING = contextlib.nullcontext()
 def eager_on_this_thread() -> contextlib.AbstractContextManager[None]:
     frames = sys.modules.get("torch._dynamo.eval_frame")
     eager = getattr(frames, "_use_eager_on_nested_compile", None)
-    return _NOTHING if eager is None else eager()  # type: ignore[no-any-return]
+    return _NOTHING if eager is None else eager()

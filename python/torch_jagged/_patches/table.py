@@ -4,7 +4,7 @@ Every function keeps its identity. A Python function gets other code, and a buil
 function that is tried first.
 
 Private parts of torch, and why no supported way exists:
-- The owners of the built-in functions, in `torch._C`: the public names may be other libraries' wrappers.
+- The owners of the built-in functions, in `torch._C`: a public name may be a wrapper.
 """
 
 import functools

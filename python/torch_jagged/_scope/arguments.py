@@ -105,7 +105,8 @@ class Arguments:
 
     def _scan_all(self, names_count: bool) -> None:
         names = self._naming.paths if names_count else ()
-        for key, value in (*enumerate(self.args), *self.kwargs.items()):
+        given: tuple[tuple[int | str, Any], ...] = (*enumerate(self.args), *self.kwargs.items())
+        for key, value in given:
             if type(value) not in ATOMS:
                 name = key if isinstance(key, str) else self._naming.name_at(key)
                 if node := self._scan(value, (name,), names, False):

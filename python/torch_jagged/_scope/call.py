@@ -100,7 +100,8 @@ class Call:
         """Returns the parts that ran in the scope, and the rows left for the loop, with a cause."""
         every = list(range(self.arguments.count))
         waiting = [(self.runs[0], every, first)]
-        parts, writes, left, cause = [], [], [], first.cause
+        parts, writes, cause = [], [], first.cause
+        left: list[int] = []
         restarts = 0
         while waiting:
             parent, rows, stop = waiting.pop()

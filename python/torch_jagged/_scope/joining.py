@@ -1,4 +1,4 @@
-"""Joins what the parts of a batch gave and left into the result and the state for the whole batch."""
+"""Joins what the parts of a batch gave and left into the whole batch's result and state."""
 
 from collections.abc import Sequence
 from typing import Any

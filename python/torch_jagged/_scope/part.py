@@ -1,4 +1,4 @@
-"""One run of the function, on all the sequences or on some: what it is given, and what it leaves."""
+"""One run of the function, on all the sequences or on some: what it gets, and what it leaves."""
 
 from collections import Counter
 from collections.abc import Iterator

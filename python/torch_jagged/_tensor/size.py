@@ -108,7 +108,7 @@ class RaggedNumber:
         return COMPARISONS[code] == "ne"
 
 
-class RaggedSize(RaggedNumber, SymInt):  # type: ignore[misc]
+class RaggedSize(RaggedNumber, SymInt):
     """Each sequence's length, or the result of integer arithmetic on it."""
 
     @classmethod
@@ -148,7 +148,7 @@ class RaggedFloat(RaggedNumber):
         return numbers
 
     def is_integer(self) -> bool:
-        return bool(RaggedFloat(self.values.frac()) == 0)
+        return not RaggedFloat(self.values.frac())
 
     def __ceil__(self) -> RaggedSize:
         return RaggedSize.of(self.values.ceil())

@@ -11,7 +11,7 @@ Private parts of torch, and why no supported way exists:
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -58,8 +58,8 @@ _ON_NUMBERS: dict[str, Operation] = {
     "sym_int": math.trunc,
     "sym_float": lambda number: number * 1.0,
     "sym_sqrt": lambda number: number**0.5,
-    "sym_max": lambda a, b: a.__sym_max__(b) if isinstance(a, RaggedNumber) else b.__sym_max__(a),
-    "sym_min": lambda a, b: a.__sym_min__(b) if isinstance(a, RaggedNumber) else b.__sym_min__(a),
+    "sym_max": lambda a, b: _either_way("__sym_max__", a, b),
+    "sym_min": lambda a, b: _either_way("__sym_min__", a, b),
 }
 # These read their sizes as plain numbers, and make a new tensor.
 _LOOPS = (
@@ -126,6 +126,10 @@ def _call(func: Operation, args: Arguments, kwargs: Options) -> Any:
         if is_bare and name not in _TAKES_SIZES and not name.startswith(_RESIZES):
             refuse(name)
         return func(*args, **kwargs)
+
+
+def _either_way(method: str, a: Any, b: Any) -> Any:
+    return getattr(a, method)(b) if isinstance(a, RaggedNumber) else getattr(b, method)(a)
 
 
 def _holds_tensor(value: Any) -> bool:
@@ -218,10 +222,9 @@ def _arange(
         refuse("arange")
     if any(isinstance(bound, RaggedFloat) for bound in (start, end, step)):
         options = {"dtype": dtype, "device": device, "requires_grad": requires_grad}
-        result: Tensor = on_each_sequence(torch.arange, (start, end, step), options)
-        return result
+        return cast("Tensor", on_each_sequence(torch.arange, (start, end, step), options))
     place = None if device is None else torch.device(device)
-    result = _ops._arange.default(start, end, step, dtype, place)
+    result: Tensor = _ops._arange.default(start, end, step, dtype, place)
     return result.requires_grad_() if requires_grad else result
 
 

@@ -29,7 +29,7 @@ def is_users(frame: FrameType) -> bool:
 def place_of(error: BaseException | None) -> str:
     """The last place in the user's code that the error passed, as " in f (file, line n)"."""
     place = ""
-    for frame, line in traceback.walk_tb(error and error.__traceback__):
+    for frame, line in traceback.walk_tb(error.__traceback__ if error else None):
         if is_users(frame):
             owner = frame.f_locals.get("self")
             name = type(owner).__name__ if isinstance(owner, nn.Module) else frame.f_code.co_name

@@ -135,6 +135,19 @@ def test_new_files_name_the_released_path():
     assert b"ctorch_jagged._storage\nrebuild\n" in pickle.dumps(x, protocol=2)
 
 
+def test_no_module_imports_from_the_package_itself():
+    """The linter of the layers cannot tell such an import from one of `_C`."""
+    names = {
+        alias.name
+        for path in PACKAGE.glob("*/**/*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom) and not node.module
+        for alias in node.names
+        if node.level == len(path.relative_to(PACKAGE).parts)
+    }
+    assert names == {"_C"}
+
+
 def is_private(name):
     return name.startswith("_") and not name.endswith("__")
 

@@ -161,6 +161,7 @@ torch.masked.median(x, 1, mask=x > x[:, :1] - 1)
 x[:, :1].expand(-1, 3, -1) ; x.split([1, j - 1], 1) ; x.chunk(2, 1)
 x.gather(1, (c[:, None] > 0).long()) ; x.index_select(1, torch.tensor([1, 1]))
 F.pad(x.mT, (1, 1), "reflect") ; F.pad(x.mT, (3, 1), "replicate") ; F.pad(x.mT, (2, 1), "circular")
+F.pad(x.mT, (-1, 1), "circular") ; F.pad(x.mT, (-(j // 2), 1), "circular")
 F.pad(x, (0, 0, -1, 2)) ; x.mean(1) ; h(x).mean((2, 3)) ; x.masked_fill(y > 0, torch.nan).nanmean(1)
 x.amax(1) ; x.amin((1, 2)) ; x.relu().amax(1) ; i.amax(1) ; x.aminmax(dim=1)[0].detach() ; x.max(1)
 x.min(1, keepdim=True) ; x.argmax(1) ; i.argmin(1) ; x.var(1) ; x.std(1, unbiased=False)
@@ -231,7 +232,8 @@ t.permute(1, 2, 0)[j - 1, j % 6] = 1 ; t[:, j - 1, j % 6] += 1
 # These treat each sequence alone only inside `batched`.
 IN_SCOPE = lines("""
 x - x.mean() ; x / x.abs().max() ; x.view(-1, 6).cumsum(0)[None] ; x.flatten().sort().values[None]
-x[0].T.mm(y[0])[None] ; torch.addmm(c, x[0], m[0])[None] ; x[0].mv(c[0])[None] ; s[0].dot(s[0])[None]
+x[0].T.mm(y[0])[None] ; torch.addmm(c, x[0], m[0])[None] ; x[0].mv(c[0])[None]
+s[0].dot(s[0])[None]
 x[s > 0][None] ; x[y > 0][None] ; x[:, s[0] > 0] ; w[i[0]][s[0] > 0][None] ; p[p > 0][None]
 x.masked_select(y > 0)[None] ; x.masked_scatter(y > 0, y) ; (y > 0).nonzero()[None]
 torch.where(s[0] > 0)[0][None] ; x.take(i) ; x[0, s[0].argmax()][None] ; x[0, i % j, i]

@@ -121,6 +121,10 @@ Results each_alone(const Call& call, const std::function<void(Call&, int64_t)>& 
       visit_tensors(call.arguments()[k], [&](const Tensor& x) { targets.push_back(x); });
     }
   }
+  // Some dense ops fail on, or misread, strides that the code never gave them.
+  const auto as_in_the_loop = [&](const SequenceCalls::Operand&, const Tensor& piece, size_t) {
+    return call.returns_view() ? piece : piece.contiguous();
+  };
   std::vector<Outcome> outcomes(calls.batch());
   for (int64_t i = 0; i < calls.batch(); ++i) {
     Outcome& outcome = outcomes[i];
@@ -137,7 +141,7 @@ Results each_alone(const Call& call, const std::function<void(Call&, int64_t)>& 
       }
     };
     try {
-      outcome.results = calls.run({i}, {.call = prepare});
+      outcome.results = calls.run({i}, {.piece = as_in_the_loop, .call = prepare});
       outcome.tensors = tensors_in(outcome.results);
       outcome.tensors.insert(outcome.tensors.end(), written.begin(), written.end());
     } catch (const c10::Error&) {

@@ -114,7 +114,8 @@ Tensor pad_by_ragged(const Tensor& x, int64_t dim, const SymInt& before, const S
   const Tensor cut = -(front.clamp_max(0) + back.clamp_max(0));
   const Tensor needed = mode == "constant"    ? cut
                         : mode == "replicate" ? cut.clamp_min(1)
-                                              : cut.maximum(reach + (mode == "reflect" ? 1 : 0));
+                        : mode == "reflect"   ? cut.maximum(reach + 1)
+                                              : cut + reach;
   require(
       lengths >= needed,
       c10::str("pad in mode ", mode, ": sequence {} must have at least length {0}, but has {1}"),
@@ -124,6 +125,12 @@ Tensor pad_by_ragged(const Tensor& x, int64_t dim, const SymInt& before, const S
   const Tensor position = rows.positions() - rows.spread(from.per_segment(front));
   const Tensor length = rows.spread(from.segments().lengths());
   const Tensor starts = rows.spread(from.segments().starts());
+  if (mode == "circular") { // around what the negative amounts leave
+    const Tensor first = rows.spread(from.per_segment(-front.clamp_max(0)));
+    const Tensor left = length - rows.spread(from.per_segment(cut));
+    return to.wrap(
+        from.rows().index_select(0, starts + first + edge_source(position - first, left, mode)));
+  }
   if (mode != "constant") {
     return to.wrap(from.rows().index_select(0, starts + edge_source(position, length, mode)));
   }
@@ -133,6 +140,20 @@ Tensor pad_by_ragged(const Tensor& x, int64_t dim, const SymInt& before, const S
                            .masked_fill((position < 0).logical_or(position >= length),
                                         at::Scalar(from.rows().sym_size(0)));
   return to.wrap(at::cat({from.rows(), filler}).index_select(0, index));
+}
+
+// A copy without so many elements at the two ends of a dim, or x if that is none.
+Tensor trimmed(const Tensor& x, int64_t dim, const SymInt& first, const SymInt& last) {
+  if (first + last == 0) {
+    return x;
+  }
+  if (structure_of(x).is_ragged(dim)) {
+    structure_of(x).along(dim)->require_at_least("pad by negative amounts", first + last);
+  } else {
+    TORCH_CHECK(expect(x.sym_size(dim).sym_ge(first + last)), "pad: cannot remove ", first + last,
+                " elements from a dim of size ", x.sym_size(dim));
+  }
+  return x.slice_symint(dim, first, last > 0 ? std::optional(-last) : std::nullopt).clone();
 }
 
 Results pad_in_mode(Call& call, const std::string& mode) {
@@ -162,21 +183,13 @@ Results pad_in_mode(Call& call, const std::string& mode) {
       x = pad_by_ragged(x, dim, before, after, mode, fill);
       continue;
     }
-    const SymInt lead = before.max(0);
-    const SymInt trail = after.max(0);
+    // Circular padding wraps around what the negative amounts leave.
+    const bool cuts_first = mode == "circular";
+    const SymInt lead = before.max(0), trail = after.max(0);
+    x = cuts_first ? trimmed(x, dim, lead - before, trail - after) : x;
     x = mode == "constant" ? pad_constant(x, dim, lead, trail, fill)
                            : pad_from_edges(x, dim, lead, trail, mode);
-    if (before < 0 || after < 0) {
-      const SymInt cut = lead - before + trail - after;
-      if (structure_of(x).is_ragged(dim)) {
-        structure_of(x).along(dim)->require_at_least("pad by negative amounts", cut);
-      } else {
-        TORCH_CHECK(expect(x.sym_size(dim).sym_ge(cut)), "pad: cannot remove ", cut - lead - trail,
-                    " elements from a dim of size ", x.sym_size(dim) - lead - trail);
-      }
-      x = x.slice_symint(dim, lead - before, after < 0 ? std::optional(after) : std::nullopt)
-              .clone();
-    }
+    x = cuts_first ? x : trimmed(x, dim, lead - before, trail - after);
   }
   return with_batch(x.is_same(given) ? given.clone() : x, position);
 }

@@ -201,6 +201,7 @@ Results Draws::draw_for_each(Call& call, Drawing kind, c10::function_ref<Results
   }
   std::optional<Call> seedable = taking_generator(call);
   if (!seedable) {
+    take_number(); // which stops code that has seeded the generator
     return run(call);
   }
   const bool has_out = call.schema().is_mutable() && !call.writes(0);

@@ -302,7 +302,7 @@ Results Run::run(Call& call) {
   if (facts.has_statistics) {
     meet_statistics(call, operands);
   }
-  const bool writes = facts.written.any() && !facts.changes_shape;
+  const bool writes = facts.written.any() && !facts.changes_shape && !facts.has_statistics;
   for (size_t i = 0; writes && i < call.arguments().size(); ++i) {
     if (call.writes(i)) {
       replace_tensors(call.arguments()[i], [&](const Tensor& target) {

@@ -209,7 +209,10 @@ Tensor value_of(Call& call) {
 }
 
 Results index_fill(Call& call) {
-  return put(copy_of(call.tensor()), along_dim(call, true), value_of(call), false);
+  const Tensor x = hidden(call.tensor());
+  const Tensor yes = at::ones({}, at::device(x.device()).dtype(at::kBool));
+  const Tensor mask = at::zeros_like(x, at::kBool, {}, {}, {}, at::MemoryFormat::Contiguous);
+  return at::where(put(mask, along_dim(call, true), yes, false), value_of(call), x);
 }
 
 Results masked_fill(Call& call) {

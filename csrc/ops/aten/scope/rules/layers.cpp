@@ -129,6 +129,9 @@ Results dropout(Call& call) {
 }
 
 Results embedding(Call& call) {
+  if (is_jagged(call[0])) { // torch.vmap's rule gives the padding row a gradient
+    return run_each_alone(call, true);
+  }
   needs(!call["scale_grad_by_freq"].toBool(), call);
   return run_usual_rule(call);
 }
@@ -161,7 +164,8 @@ Results loop(Call& call) {
 
 const RuleTable kRules(
     kInScope, {
-                  {"batch_norm native_batch_norm _native_batch_norm_legit", batch_norm, "D", kOwn},
+                  {"batch_norm native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
+                   batch_norm, "D", kOwn},
                   {"gru.input lstm.input rnn_tanh.input rnn_relu.input", recurrent, "D", kOwn},
                   {"gru.data lstm.data rnn_tanh.data rnn_relu.data", recurrent_packed, "D", kOwn},
                   {"scaled_dot_product_attention", attention, "K", kOwn},
@@ -172,7 +176,8 @@ const RuleTable kRules(
                   {"stft", on_signals<1>, "D", kOwn},
                   {"istft", on_signals<2>, "L", kOwn},
                   {"searchsorted.Tensor", searchsorted, "L", kOwn},
-                  {"ctc_loss", loop, "L", kOwn},
+                  // torch.vmap's rule for select_scatter has a wrong gradient.
+                  {"ctc_loss select_scatter", loop, "L", kOwn},
               });
 
 } // namespace
