@@ -136,7 +136,10 @@ Tensor forbid_writes(const Tensor& x) {
   return read_only(x, "a compiled function");
 }
 
-Tensor mark_as_slice(const Tensor& x) {
+Tensor mark_as_slice(const Tensor& x, const Tensor& dense) {
+  if (const Scope* scope = Scope::current()) {
+    static_cast<Run*>(scope->watcher.load())->stand_for_view(x, dense);
+  }
   return read_only(x, "slicing a dense tensor by a ragged size");
 }
 

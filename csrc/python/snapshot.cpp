@@ -9,7 +9,7 @@ namespace {
 namespace py = pybind11;
 
 // In the order of Kind in _scope/state.py.
-enum class Kind : uint8_t { Opaque, Module, Plain, Callable };
+enum class Kind : uint8_t { Opaque, Module, Plain, Callable, Mirrored };
 
 // A module may lead to a whole data set, as by way of its trainer. A function's closure may too.
 constexpr int kMostDepth = 4;
@@ -45,8 +45,9 @@ Py_ssize_t size_of(PyObject* table) {
                               : PySequence_Fast_GET_SIZE(table);
 }
 
-// Set once and never released. The dict maps a class to its Kind, and fills itself.
-py::handle kinds;
+// Set once and never released. The dict maps a class to its Kind, and fills itself. The function
+// gives a dict or list that stands for an object whose state is in no such table, or None.
+py::handle kinds, mirror_of;
 
 class Snapshot {
  public:
@@ -72,13 +73,12 @@ class Snapshot {
       const bool is_dict = PyDict_Check(table.object.ptr());
       size_t next = table.first;
       bool is_same = size_of(table.object.ptr()) * (is_dict ? 2 : 1) == table.count;
-      if (is_same && table.count > 0) {
+      if (is_same && table.count > 0 && !table.is_large) {
         for_each_item(table.object.ptr(),
                       [&](PyObject* item) { is_same = is_same && items_[next++].ptr() == item; });
       }
       if (!is_same) {
-        const auto first = items_.begin() + static_cast<ptrdiff_t>(table.first);
-        found.append(py::make_tuple(table.object, std::vector(first, first + table.count),
+        found.append(py::make_tuple(table.object, items_before(table),
                                     py::handle(table.module != nullptr ? table.module : Py_None)));
       }
     }
@@ -90,7 +90,7 @@ class Snapshot {
     return found != seen_.end() && found->second != Aim::Search;
   }
 
-  std::vector<py::object> modules;
+  std::vector<py::object> modules, mirrors;
 
  private:
   enum class Aim : uint8_t { Search, Attribute, Argument };
@@ -105,7 +105,22 @@ class Snapshot {
     PyObject* module;
     size_t first;
     Py_ssize_t count;
+    bool is_large; // Only its size is kept, so only what is added to it shows.
   };
+
+  std::vector<py::object> items_before(const Table& table) const {
+    if (!table.is_large) {
+      const auto first = items_.begin() + static_cast<ptrdiff_t>(table.first);
+      return {first, first + table.count};
+    }
+    std::vector<py::object> items;
+    for_each_item(table.object.ptr(), [&](PyObject* item) {
+      if (std::ssize(items) < table.count) {
+        items.push_back(py::reinterpret_borrow<py::object>(item));
+      }
+    });
+    return items;
+  }
 
   void follow(PyObject* object, const Step& from, int cost = 1) {
     // The tests for classes are bits of a type's flags, and turn most objects away.
@@ -131,9 +146,9 @@ class Snapshot {
         follow(item, step);
       });
     }
-    if (is_kept && is_followed) {
+    if (is_kept && (is_followed || !PySet_Check(table))) {
       tables_.push_back(
-          {step.object, step.module, first, static_cast<Py_ssize_t>(items_.size() - first)});
+          {step.object, step.module, first, size * (PyDict_Check(table) ? 2 : 1), !is_followed});
     }
   }
 
@@ -211,6 +226,12 @@ class Snapshot {
         modules.push_back(step.object);
         visit_attributes({step.object, object, kMostDepth, Aim::Attribute});
       }
+    } else if (kind == Kind::Mirrored && step.depth >= 0) {
+      if (py::object mirror = is_new(object, step.aim) ? mirror_of(step.object) : py::none();
+          !mirror.is_none()) {
+        visit_table({mirrors.emplace_back(std::move(mirror)), step.module, step.depth, step.aim});
+        visit_attributes(step);
+      }
     } else if (kind == Kind::Callable && is_search && step.depth >= 0) {
       if (is_new(object, Aim::Search)) {
         for (const char* name : {"func", "args", "keywords"}) { // as of a functools.partial
@@ -234,10 +255,14 @@ class Snapshot {
 } // namespace
 
 void define_snapshot(py::module_& module) {
-  module.def("attach_kinds", [](py::object table) { kinds = table.release(); });
+  module.def("attach_kinds", [](py::object table, py::object mirror) {
+    kinds = table.release();
+    mirror_of = mirror.release();
+  });
   py::class_<Snapshot>(module, "Snapshot")
       .def(py::init<py::handle, py::list, int>())
       .def("changes", &Snapshot::changes)
+      .def("mirrors", [](const Snapshot& snapshot) { return snapshot.mirrors; })
       .def("holds", &Snapshot::holds)
       .def("modules", [](const Snapshot& snapshot) { return snapshot.modules; });
 }

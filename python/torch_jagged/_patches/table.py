@@ -152,12 +152,12 @@ TAKE_SEVERAL_SIZES = [
 TAKE_A_NUMBER = [
     *_built_in(
         torch._C._VariableFunctions,
-        "adaptive_avg_pool1d arange as_tensor bartlett_window blackman_window eye full "
+        "adaptive_avg_pool1d arange as_tensor bartlett_window blackman_window clamp clip eye full "
         "full_like hamming_window hann_window kaiser_window linspace logspace narrow randint "
         "randperm scalar_tensor tensor tril_indices triu_indices avg_pool1d max_pool1d "
         "adaptive_max_pool1d istft roll select",
     ),
-    *_built_in(torch._C.TensorBase, "narrow new_full roll select"),
+    *_built_in(torch._C.TensorBase, "clamp clamp_ clip clip_ narrow new_full roll select"),
     *_built_in(vars(torch._C)["_fft"], "fft_fftfreq fft_rfftfreq"),
 ]
 # One more is Tensor.__getitem__, for table[:j]; see csrc/python/subscripts.h. torch looks for no

@@ -29,7 +29,8 @@ def _resumed(forward: _C.Run) -> Iterator[_C.Run]:
     """What the code leaves on its modules this time is dropped."""
     run = forward.resumed()
     run.modules = forward.modules
-    snapshot = _C.Snapshot(None, forward.modules, 0) if forward.modules else None
+    modules = [module() for module in forward.modules]
+    snapshot = _C.Snapshot(None, modules, 0) if modules else None
     try:
         with run:
             yield run

@@ -1,6 +1,7 @@
 """One call of a batched function: on the whole batch, in parts, or on each sequence alone."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from .backward import Interrupted, saving_hooks, unpacking_outside
 from .joining import Joiner
 from .modules import StopRecomputation, may_run_again
 from .part import Form, Part
-from .state import Change, changes_since, copy_of, fill, restore
+from .state import Change, changes_since, copy_of, fill, new_weights, restore
 
 # Why the whole batch had to run as the loop, by the training flags of the modules.
 Refusals = dict[bytes, str]
@@ -50,7 +51,7 @@ class Call:
         self.changes: dict[int, Change] = {}
         self.runs = [_C.Run(arguments.count)]
         # The modules on which the code leaves something for each sequence.
-        self.modules: list[nn.Module] = []
+        self.modules: list[weakref.ref[nn.Module]] = []
         self.runs[0].modules = self.modules
 
     @property
@@ -86,9 +87,11 @@ class Call:
             return self._loop(list(rows), cause)
         whole = Part(self.runs[0], None)
         stop = self._attempt(whole)
-        if stop is None:
-            return [whole]
-        parts, left, cause = self._split(stop)
+        parts, left, cause = ([whole], [], "") if stop is None else self._split(stop)
+        if any(map(self._makes_own_weights, parts)):
+            whole.run.undo()
+            restore(self.snapshot)
+            return self._loop(list(rows), "it makes its weights in this call")
         if left:
             parts += self._loop(sorted(left), cause)
             # What an empty sequence fails at says nothing of later batches.
@@ -123,9 +126,13 @@ class Call:
             if left or not all(_are_same(own, writes[0]) for own in writes):
                 return [], every, "its parts write different values to a tensor that they share"
             for region, value in writes[0]:
-                with torch.inference_mode(region.is_inference()):
+                with torch.inference_mode(region.is_inference()), torch.no_grad():
                     region.copy_(value)
         return parts, left, cause
+
+    def _makes_own_weights(self, part: Part) -> bool:
+        """Whether it left a new module or parameter that the other sequences did not use."""
+        return any(part.rows is not None or type(new) is JaggedTensor for new in part.new_weights)
 
     def _new_part(self, parent: _C.Run, rows: list[int], form: Form) -> Part:
         run = parent.part(rows, form is not Form.DENSE)
@@ -162,6 +169,10 @@ class Call:
                 self._read_outcome(part, changes)
             else:
                 part.resolve(part.result)
+        part.new_weights = [value for change in changes for value in new_weights(change)]
+        if part.new_weights and part.form is Form.DENSE:  # which the next sequence must find
+            self.snapshot = _C.Snapshot(self.fn, self.arguments.objects, MOST_DEPTH)
+            self.changes, part.tables, changes = {}, {}, []
         for change in changes:
             self.changes[id(change.table)] = change
             if part.rows is not None:
@@ -233,7 +244,7 @@ class Call:
         joiner = Joiner(parts, self.arguments, self.snapshot)
         try:
             result = joiner.result()
-            self.modules += joiner.update_state(list(self.changes.values()))
+            self.modules += map(weakref.ref, joiner.update_state(list(self.changes.values())))
         except BaseException:
             restore(self.snapshot)
             raise

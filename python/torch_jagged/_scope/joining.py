@@ -230,6 +230,13 @@ class Joiner:
             if column.place is not None:
                 pieces = [piece.squeeze(column.place) for piece in pieces]
             x = column.value
+            others = [c.value for c in self.arguments.columns if c is not column]
+            others += (tensor for _, tensor in self.arguments.shared)
+            if any(isinstance(y, Tensor) and _C.storage_of(y) == _C.storage_of(x) for y in others):
+                raise RuntimeError(
+                    "batched: the code writes to an argument that shares memory with another, and "
+                    "the batch has split, so the other missed the write. Pass a clone of one"
+                )
             batch = _C.with_batch_first(x) if x.is_nested else x
             ragged = [d for d, n in enumerate(batch.shape[1:]) if isinstance(n, RaggedSize)]
             batch.copy_(_C.join("batched", pieces, ragged))
@@ -238,19 +245,17 @@ class Joiner:
         """Returns the modules on which the code left something for each sequence.
 
         A module that keeps a table made from the lengths would serve it to the next batch. So that
-        module is put back as it was, but for what came from the sequences' elements.
+        attribute is put back as it was, unless the lengths are equal.
         """
-        slots = [(change, *slot) for change in changes for slot in self._slots(change)]
-        touched, caching = {}, set()
-        for change, _, values in slots:
+        touched = {}
+        items = {id(change.table): change.before.copy() for change in changes}
+        for change, key, values in [(c, *slot) for c in changes for slot in self._slots(c)]:
             if change.module is not None and not self._is_shared_state(values):
                 touched[id(change.module)] = change.module
                 if not self._is_own_state(values):
-                    caching.add(id(change.module))
-        items = {id(change.table): change.before.copy() for change in changes}
-        for change, key, values in slots:
-            if id(change.module) in caching and not self._is_own_state(values):
-                continue
+                    values = [self._agreed(*pair) for pair in zip(self.parts, values, strict=True)]
+                    if any(value is _MISSING for value in values) or not self._are_shared(values):
+                        continue
             holder = type(change.table if change.module is None else change.module).__name__
             value = self.join(values, (holder,) if key is _MISSING else (holder, key), True)
             if change.module is not None and self._holds_data(values):
@@ -264,6 +269,20 @@ class Joiner:
         for change in changes:
             fill(change.table, items[id(change.table)])
         return list(touched.values())
+
+    def _agreed(self, part: Part, value: Any) -> Any:
+        """The value as dense code would have it, if that is the same for all the part's sequences."""
+        if isinstance(value, RaggedNumber):
+            return value.each()[0] if len(set(value.each())) == 1 else _MISSING
+        if isinstance(value, Tensor) and id(value) in part.resolved:
+            first, *others = part.run.pieces(part.resolved[id(value)])
+            return first.clone() if all(map(first.equal, others)) else _MISSING
+        if next(part.leaves(value, self.snapshot, set()), None) is None:
+            return value
+        if not isinstance(value, list | tuple | dict):
+            return _MISSING
+        fields = {k: self._agreed(part, item) for k, item in (contents_of(value) or {}).items()}
+        return _MISSING if any(v is _MISSING for v in fields.values()) else rebuild(value, fields)
 
     def _slots(self, change: Change) -> list[tuple[Any, list[Any]]]:
         """Each key of a dict whose value some part changed, or else the whole list."""

@@ -30,6 +30,7 @@ class Part:
         # The items that it left in each dict, list or set that it changed, by the id of that.
         self.tables: dict[int, Any] = {}
         self.resolved: dict[int, Tensor] = {}  # by the id of each tensor that it left
+        self.new_weights: list[Any] = []
         self._made: dict[int, Any] = {}
         self._holders: Counter[int] | None = None
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from .. import _C
 from .._tensor.records import is_plain
+from .mirrors import Mirror, has_mirror, mirror_of
 
 
 class Kind(IntEnum):
@@ -16,6 +17,7 @@ class Kind(IntEnum):
     MODULE = 1
     PLAIN = 2
     CALLABLE = 3
+    MIRRORED = 4
 
 
 class _Kinds(dict[type, Kind]):
@@ -26,14 +28,17 @@ class _Kinds(dict[type, Kind]):
             # A lazy module cannot become lazy again.
             is_lazy = issubclass(cls, nn.modules.lazy.LazyModuleMixin)
             self[cls] = Kind.OPAQUE if is_lazy else Kind.MODULE
-        elif any("__call__" in vars(base) for base in cls.__mro__):
-            self[cls] = Kind.CALLABLE
+        elif has_mirror(cls):
+            self[cls] = Kind.MIRRORED
+        elif is_plain(cls):
+            self[cls] = Kind.PLAIN
         else:
-            self[cls] = Kind.PLAIN if is_plain(cls) else Kind.OPAQUE
+            is_callable = any("__call__" in vars(base) for base in cls.__mro__)
+            self[cls] = Kind.CALLABLE if is_callable else Kind.OPAQUE
         return self[cls]
 
 
-_C.attach_kinds(_Kinds())
+_C.attach_kinds(_Kinds(), mirror_of)
 
 
 class Change(NamedTuple):
@@ -45,6 +50,8 @@ class Change(NamedTuple):
 
 
 def changes_since(snapshot: _C.Snapshot) -> list[Change]:
+    for mirror in snapshot.mirrors():
+        mirror.pull()
     return [
         Change(table, _as_copy_of(table, items), module)
         for table, items, module in snapshot.changes()
@@ -53,6 +60,17 @@ def changes_since(snapshot: _C.Snapshot) -> list[Change]:
 
 def _as_copy_of(table: Any, items: list[Any]) -> Any:
     return dict(zip(items[::2], items[1::2], strict=True)) if isinstance(table, dict) else items
+
+
+def new_weights(change: Change) -> list[Any]:
+    """The modules and parameters that the code has added to a module."""
+    if change.module is None or not isinstance(change.table, dict):
+        return []
+    return [
+        value
+        for key, value in change.table.items()
+        if change.before.get(key) is None and isinstance(value, nn.Module | nn.Parameter)
+    ]
 
 
 def copy_of(table: Any) -> Any:
@@ -72,6 +90,8 @@ def fill(table: Any, items: Any) -> None:
         table.update(items)
     else:
         table[:] = items
+    if isinstance(table, Mirror):
+        table.push()
 
 
 def restore(snapshot: _C.Snapshot) -> None:

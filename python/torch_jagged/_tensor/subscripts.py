@@ -173,7 +173,7 @@ def _get_item(tensor: Tensor, index: Any) -> Any:
             rest.append(0)
         else:
             rest.append(part)
-    result = _C.mark_as_slice(sliced(tensor[tuple(before)], ragged))
+    result = _C.mark_as_slice(sliced(tensor[tuple(before)], ragged), tensor)
     # Without its ragged dim the result would be dense, so the doubt could not wait.
     if (
         has_ragged_position(parts)

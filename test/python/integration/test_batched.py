@@ -297,3 +297,13 @@ def test_a_decorated_method():
             return x - x.mean()
 
     check(Model(), sequences(2))
+
+
+def test_a_model_that_release_0_3_pickled():
+    model = batched(nn.Linear(2, 2).double())
+    stored = pickle.dumps(model, protocol=2)
+    stored = stored.replace(b"._scope.modules\n", b"._compat.modules\n")
+    stored = stored.replace(b"._scope\n", b"._batched\n")
+    assert b"_scope" not in stored
+    x = jagged(sequences(2))
+    assert torch.equal(pickle.loads(stored)(x), model(x))

@@ -1,7 +1,12 @@
 """What code in a scope does besides returning: writes, state on modules and random numbers."""
 
+import collections
+import dataclasses
+import gc
 import warnings
+import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -238,3 +243,167 @@ def test_batch_norm_in_training_raises_after_a_split():
         batched(model)(jagged(sequences(2)))
     assert norm.running_mean.tolist() == [0, 0]
     check(batched(model.eval()), sequences(2))
+
+
+def fills_a_shared_cache(x, cache):
+    cache[:, : x.size(1)] = x
+    return cache[:, : x.size(1)] * 1
+
+
+def fills_after_a_view(x, _):
+    out = torch.zeros(1, 1, dtype=x.dtype)
+    wide = out.expand_as(x)
+    out += x.sum()
+    return wide * 1
+
+
+def changes_a_table_after_a_slice(x, cache):
+    rows = cache.zero_()[:, : x.size(1)]
+    cache.add_(1)
+    return rows * x
+
+
+def fills_after_numpy(x, _):
+    out = torch.zeros(1, dtype=x.dtype)
+    array = out.numpy()
+    out += x.detach().sum()
+    return x * torch.tensor(array)
+
+
+def hooks_what_it_filled(x, _):
+    out = torch.zeros(1, dtype=x.dtype)
+    out += x.sum()
+    out.register_hook(lambda grad: grad * 3)
+    return out * 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        fills_a_shared_cache,
+        fills_after_a_view,
+        changes_a_table_after_a_slice,
+        fills_after_numpy,
+        hooks_what_it_filled,
+    ],
+)
+def test_what_a_scope_cannot_follow_is_left_to_the_loop(function):
+    wrapped = batched(function)
+    with pytest.warns(FallbackWarning):
+        check(
+            lambda x: wrapped(x, torch.zeros(1, 8, dtype=x.dtype)),
+            sequences(),
+            order=int(function is hooks_what_it_filled),
+        )
+
+
+@pytest.mark.parametrize("lengths", [(3, 7, 2), (4, 4)])
+def test_a_cached_table_costs_a_module_none_of_its_other_changes(lengths):
+    class Model(nn.Module):
+        steps, table, size = 0, None, 0
+
+        def forward(self, x):
+            self.steps += 1
+            self.layer = self.layer or nn.Linear(2, 2).double()
+            if self.size < x.size(1):
+                self.table, self.size = torch.arange(x.size(1))[:, None], x.size(1)
+            return self.layer(x) + self.table[: x.size(1)]
+
+    model = Model()
+    model.layer = None
+    for _ in range(2):
+        batched(model)(jagged(sequences(2, lengths=lengths)))
+    assert model.steps == 2
+    assert model.size == (4 if lengths == (4, 4) else 0)
+    check(batched(model), sequences(2, lengths=(2, 3)))
+
+
+@whole_and_split
+@pytest.mark.parametrize("make", [torch.ones, torch.randn])
+def test_a_parameter_that_the_first_call_makes_serves_all_sequences(bound, make):
+    class Model(nn.Module):
+        def forward(self, x):
+            if self.weight is None:
+                self.weight = nn.Parameter(make(2))
+            return branch(x, bound) * self.weight
+
+    model, parts = Model(), sequences(2)
+    model.weight = None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        batched(model)(jagged(parts)).sum().backward()
+    want = sum(branch(part[None], bound).sum((0, 1)) for part in parts)
+    torch.testing.assert_close(model.weight.grad, want.float())
+    check(batched(model), parts, parameters=model.parameters(), tol=1e-5)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+class Counter:
+    count = 0
+
+    def __call__(self):
+        self.count += 1
+
+
+@whole_and_split
+def test_every_kind_of_state_changes_once(bound):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.counter = nn.Parameter(torch.ones(())), Counter()
+            self.queue, self.array, self.long = collections.deque(), np.zeros(2), [0] * 5000
+
+        def forward(self, x, slotted, counter):
+            slotted.count += 1
+            counter()
+            self.counter()
+            self.queue.append(1)
+            self.long.append(1)
+            self.array += 1
+            self.weight.data = self.weight.data * 0.5
+            return branch(x, bound) * 0 + slotted.count * self.weight
+
+    model, slotted, counter = Model(), Slotted(), Counter()
+    assert batched(model)(jagged(sequences()), slotted, counter).values().unique() == 0.5
+    counts = [slotted.count, counter.count, model.counter.count, len(model.queue), *model.array]
+    assert (counts, len(model.long), model.weight) == ([1] * 6, 5001, 0.5)
+
+
+def test_seeding_with_the_seed_from_outside():
+    def function(x):
+        torch.manual_seed(0)
+        return x * 0 + torch.rand(1)
+
+    x = jagged(sequences())
+    state = torch.manual_seed(0).get_state()
+    batched(torch.sin)(x)
+    assert torch.get_rng_state().equal(state)
+    with pytest.warns(FallbackWarning, match="seeds the random generator"):
+        assert len(batched(function)(x).values().unique()) == 1
+
+
+def test_a_write_that_a_split_hides_from_another_argument_raises():
+    x = jagged(sequences(2))
+    with pytest.raises(RuntimeError, match="shares memory with another"):
+        batched(lambda a, b: branch(a.add_(1), 3) + b)(x, x[..., :1])
+
+
+def test_a_model_that_keeps_a_result_of_a_function_is_freed():
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 1)
+        backward = staticmethod(lambda _, grad: grad)
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            self.penalty = Same.apply(super().forward(x)).mean()
+            return x
+
+    model = Model(2, 2).double()
+    batched(model)(jagged(sequences(2)))
+    model = weakref.ref(model)
+    gc.collect()
+    assert model() is None

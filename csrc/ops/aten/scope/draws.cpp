@@ -9,16 +9,22 @@
 namespace jagged {
 namespace {
 
-// The generator's seed, if it has drawn nothing since it got that.
-std::optional<uint64_t> fresh_seed_of(const at::Generator& generator) {
-  const at::mt19937_data_pod state = generator.get<at::CPUGeneratorImpl>()->engine().data();
-  return state.left_ == 1 && state.next_ == 0 ? std::optional(state.seed_) : std::nullopt;
-}
-
-std::optional<uint64_t> fresh_seed() {
+// A generator that has drawn nothing since it was seeded does not read its position, which is 0.
+// So a run can set that to 1, and then tell a later seeding from an earlier one, of any seed.
+// Returns whether the generator was so fresh and at position `from`.
+bool move_if_fresh(uint32_t from, uint32_t to) {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock(generator.mutex());
-  return fresh_seed_of(generator);
+  auto* impl = generator.get<at::CPUGeneratorImpl>();
+  at::mt19937 engine = impl->engine();
+  at::mt19937_data_pod state = engine.data();
+  if (state.left_ != 1 || state.next_ != from) {
+    return false;
+  }
+  state.next_ = to;
+  engine.set_data(state);
+  impl->set_engine(engine);
+  return true;
 }
 
 at::Generator seeded(uint64_t seed, at::Device device) {
@@ -81,7 +87,14 @@ Draws::Draws(int64_t batch)
     : batch_(batch),
       shared_(std::make_shared<Tape>()),
       replayed_(std::make_shared<decltype(replayed_)::element_type>()),
-      fresh_seed_(fresh_seed()) {}
+      has_marked_(move_if_fresh(0, 1)) {}
+
+void Draws::finish() {
+  own_.clear();
+  if (std::exchange(has_marked_, false)) {
+    move_if_fresh(1, 0);
+  }
+}
 
 Draws Draws::part(std::vector<int64_t> rows) const {
   Draws draws(std::ssize(rows));
@@ -129,10 +142,9 @@ bool Draws::is_shared(Call& call) {
 
 uint64_t Draws::take_number() {
   // Code that seeds the generator wants particular numbers, which only the loop gives.
-  if (const auto seed = fresh_seed(); !is_resumed_ && seed && seed != fresh_seed_) {
+  if (!is_resumed_ && move_if_fresh(0, 0)) {
     Scope::current()->refuse("it seeds the random generator");
   }
-  fresh_seed_.reset();
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock(generator.mutex());
   return generator.get<at::CPUGeneratorImpl>()->random64();

@@ -20,7 +20,7 @@ class Draws {
   Draws part(std::vector<int64_t> rows) const;
   Draws resumed() const;
   // Keeps only what a backward pass needs.
-  void finish() { own_.clear(); }
+  void finish();
 
   // Whether this call of a random op draws anything. Dropout does not in eval mode.
   static bool is_drawing(Call& call);
@@ -53,8 +53,7 @@ class Draws {
   size_t own_position_ = 0, shared_position_ = 0;
   std::shared_ptr<std::unordered_map<uint64_t, std::shared_ptr<const Draw>>> replayed_;
   bool is_resumed_ = false;
-  // The seed that torch's generator was just given when the run began, until it first draws.
-  std::optional<uint64_t> fresh_seed_;
+  bool has_marked_ = false; // torch's generator, as seeded before the run began
 };
 
 } // namespace jagged

@@ -22,7 +22,16 @@ void Journal::keep(const Tensor& x) {
   }
 }
 
+void Journal::keep_memory_of(const Tensor& x) {
+  if (!is_jagged(x)) {
+    moved_.emplace_back(x, x.variable_data());
+  }
+}
+
 void Journal::undo() {
+  for (auto entry = moved_.rbegin(); entry != moved_.rend(); ++entry) {
+    entry->first.set_data(entry->second);
+  }
   for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
     {
       const c10::InferenceMode mode(entry->region.is_inference());
@@ -38,6 +47,7 @@ void Journal::undo() {
 std::vector<Tensor> Journal::regions() const {
   std::vector<Tensor> all;
   std::ranges::transform(entries_, std::back_inserter(all), &Entry::region);
+  std::ranges::transform(moved_, std::back_inserter(all), &std::pair<Tensor, Tensor>::first);
   return all;
 }
 

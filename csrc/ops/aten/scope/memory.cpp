@@ -31,14 +31,17 @@ Memory::Block& Memory::block_of(const Tensor& x) {
     return *known;
   }
   prune(blocks_, most_blocks_, [](const Block& block) { return block.storage.expired(); });
-  return blocks_.emplace(storage_of(x), Block{weak_storage_of(x)}).first->second;
+  return blocks_
+      .emplace(storage_of(x), Block{.storage = weak_storage_of(x), .is_dense = !is_jagged(x)})
+      .first->second;
 }
 
 bool Memory::copy_for_each(const Tensor& x, int64_t batch) {
   const Tensor base = x.is_view() ? Tensor(x._base()) : x;
   const auto count = static_cast<int64_t>(x.storage().nbytes() / x.itemsize());
+  // A storage that cannot be resized is NumPy's too.
   if (base.dtype() != x.dtype() || x.is_conj() || x.is_neg() || is_opaque(x) ||
-      (base.requires_grad() && base.is_leaf())) {
+      !x.storage().resizable() || (base.requires_grad() && base.is_leaf())) {
     return false;
   }
   std::erase_if(copies_, [](const auto& entry) { return entry.second.storage.expired(); });
@@ -52,8 +55,15 @@ bool Memory::copy_for_each(const Tensor& x, int64_t batch) {
 
 Tensor Memory::own_copy(const Tensor& x) const {
   const auto found = copies_.find(storage_of(x));
-  if (found == copies_.end() || is_jagged(x)) {
+  if (found == copies_.end()) {
     return {};
+  }
+  if (is_jagged(x)) {
+    Scope::current()->refuse("it uses a view of a tensor that it has filled since");
+  }
+  if (x.retains_grad() ||
+      (x.requires_grad() && !x.is_leaf() && !x.grad_fn()->tensor_pre_hooks().empty())) {
+    Scope::current()->refuse("it hooks the gradient of a tensor that it has filled");
   }
   const Tensor& rows = found->second.rows;
   if (x.dtype() != rows.dtype() || x.is_conj() || x.is_neg() ||

@@ -20,6 +20,7 @@ class Memory {
     WeakStorage storage;
     bool is_made = false;    // by the scope's code, or as a copy for it
     bool holds_data = false; // that came from the sequences' elements, and not their sizes alone
+    bool is_dense = false;   // so all sequences share it, also through a view that is hidden
     int64_t written_at = 0;
     // For a copy that stands for a view: what it was made from, and when it last matched that.
     StorageKey source = nullptr;

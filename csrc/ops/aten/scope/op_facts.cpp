@@ -66,6 +66,7 @@ const std::vector<std::pair<const char*, OpFacts>>& declared() {
       {"matrix_H numpy_T t", {.reordering = reversed}},
       {"einsum tensordot", {.reordering = unknown}},
       {"moveaxis movedim", {.reordering = moved}},
+      {"_has_compatible_shallow_copy_type", {.precedes_set_data = true}},
       {"gru lstm rnn_relu rnn_tanh", {.gives_states = true}},
   };
   return table;

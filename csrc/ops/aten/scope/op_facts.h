@@ -27,9 +27,10 @@ struct OpFacts {
   Drawing drawing = Drawing::None;
   Reordering reordering = nullptr;
   bool adds_dims_in_front = false;
-  bool gives_states = false;   // its later results have the batch in dim 1
-  bool has_statistics = false; // running ones, whose update its schema does not declare
-  bool changes_shape = false;  // in place
+  bool gives_states = false;      // its later results have the batch in dim 1
+  bool has_statistics = false;    // running ones, whose update its schema does not declare
+  bool changes_shape = false;     // in place
+  bool precedes_set_data = false; // `x.data = y`, which is no op itself
   bool is_collective = false;
   bool is_like_rule = false; // one of ours that takes jagged tensors and ragged sizes as they are
 };

@@ -90,6 +90,16 @@ Tensor Run::adopt(const Tensor& result, bool holds_data) {
   return x;
 }
 
+void Run::stand_for_view(const Tensor& copy, const Tensor& dense) {
+  share(dense);
+  const StorageKey source = storage_of(resolve(dense));
+  if (storage_of(copy) != nullptr) {
+    Memory::Block& block = memory_.block_of(copy);
+    block.source = source;
+    block.copied_at = memory_.tick();
+  }
+}
+
 void Run::share(const Tensor& argument) {
   if (storage_of(argument) != nullptr) {
     memory_.block_of(argument);
@@ -221,6 +231,8 @@ Tensor Run::before_write(const Tensor& given, const Operands& operands, bool is_
         (block == nullptr || !block->is_made || !memory_.copy_for_each(given, scope_->batch()))) {
       scope_->refuse("it writes each sequence's values into a dense tensor that it did not make");
     }
+    memory_.block_of(given).written_at =
+        memory_.tick(); // for the copies that stand for views of it
     target = memory_.own_copy(given);
     Memory::Block& copies = memory_.block_of(target);
     copies.is_made = true;
@@ -230,6 +242,9 @@ Tensor Run::before_write(const Tensor& given, const Operands& operands, bool is_
   for (const Tensor& written : {target, original_of(target)}) {
     if (written.defined()) {
       Memory::Block& block = memory_.block_of(written);
+      if (block.is_dense && is_jagged(target) && scope_->hides()) {
+        scope_->refuse("it writes each sequence's values into a dense tensor that they all share");
+      }
       block.written_at = block.copied_at = now;
       block.holds_data = block.holds_data || operands.holds_data;
       if (!block.is_made && scope_->hides() && !scope_->is_resumed() && !has_communicated_) {
@@ -274,7 +289,7 @@ void Run::note(const Tensor& result, const Operands& operands) {
     source = first != nullptr && first->source != nullptr ? first->source : operands.storages[0];
   }
   Memory::Block& block = memory_.block_of(result);
-  block = {block.storage, true, operands.holds_data, 0, source, memory_.tick()};
+  block = {block.storage, true, operands.holds_data, block.is_dense, 0, source, memory_.tick()};
 }
 
 Results Run::run(Call& call) {
@@ -309,6 +324,12 @@ Results Run::run(Call& call) {
         return before_write(target, operands, is_per_sequence);
       });
     }
+  }
+  if (is_per_sequence && call.returns_view() && !is_jagged(call[0])) {
+    share(call.tensor());
+  }
+  if (facts.precedes_set_data && hides && !was_made(call.tensor()) && !has_communicated_) {
+    journal_.keep_memory_of(call.tensor());
   }
   // As in out[:, :j] = x, a write may follow.
   if (has_ragged_size && !facts.is_like_rule && call.returns_view()) {

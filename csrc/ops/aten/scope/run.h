@@ -42,6 +42,8 @@ class Run : public Watcher {
   Tensor adopt(const Tensor& result, bool holds_data);
   // Declares a dense argument that all sequences share.
   void share(const Tensor& argument);
+  // Declares that the code takes this copy for a view of the dense tensor.
+  void stand_for_view(const Tensor& copy, const Tensor& dense);
 
   // What the code's tensor stands for now; see Memory::copy_for_each.
   Tensor resolve(const Tensor& x);
