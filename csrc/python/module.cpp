@@ -1,12 +1,14 @@
 // torch_jagged._C: gives jagged tensors their Python class, and that class their parts.
 #include "core/layout/ragged_size.h"
 #include "core/tensor/construct.h"
+#include "core/tensor/marks.h"
 #include "core/tracing/front_end.h"
 #include "ops/aten/engine/registry.h"
 #include "ops/aten/engine/undecided.h"
 #include "ops/aten/engine/write.h"
 #include "ops/aten/scope/run.h"
 #include "python/guarded.h"
+#include "python/legacy_methods.h"
 #include "python/numbers.h"
 #include "python/scope.h"
 #include "python/size_arguments.h"
@@ -59,7 +61,8 @@ void warn_of_fallback(const std::string& message) {
   warn(message);
 }
 
-constexpr FrontEnd kFrontEnd{adopt, traced_size, traced_count, traced_stride, warn_of_fallback};
+constexpr FrontEnd kFrontEnd{adopt,         traced_size,      traced_count,
+                             traced_stride, warn_of_fallback, unmark_for_legacy_methods};
 
 void attach(py::object cls, py::module_ tracing_module, py::object warn_function) {
   warn = warn_function.release();
@@ -129,7 +132,25 @@ bool is_undecided(const Tensor& x) {
 }
 
 bool is_copy(const Tensor& x) {
-  return impl_of(current(x)).origin() != nullptr;
+  return origin_of(current(x)) != nullptr;
+}
+
+// Whether it is a copy that stands for a view of the other tensor's memory.
+bool is_copy_of(const Tensor& x, const Tensor& other) {
+  const Tensor original = original_of(x);
+  return original.defined() && original.is_alias_of(other);
+}
+
+// Whether its meaning in later ops depends on marks that a compiled graph would not see.
+bool needs_marks(const Tensor& x) {
+  const Marks* marks = marks_of(x);
+  return marks != nullptr && (marks->flattened || marks->is_scaled);
+}
+
+void mark_as_scaled(const Tensor& x) {
+  Marks marks = marks_of(x) != nullptr ? *marks_of(x) : Marks();
+  marks.is_scaled = true;
+  set_marks(x, std::move(marks));
 }
 
 Tensor forbid_writes(const Tensor& x) {
@@ -247,7 +268,10 @@ void assign_at(const Tensor& x, const py::object& given_index, const Tensor& val
     return;
   }
   for (IValue& argument : arguments) {
-    replace_tensors(argument, current);
+    replace_tensors(argument, [](const Tensor& given) {
+      bring_up_to_date(given);
+      return current(given);
+    });
   }
   // x may be a view of a tensor from a scope, whose history must see that tensor as the scope did.
   std::optional<InRule> in_rule;
@@ -285,6 +309,9 @@ PYBIND11_MODULE(_C, m) {
   define(m, "values_view", values_view);
   define(m, "is_undecided", is_undecided);
   define(m, "is_copy", is_copy);
+  define(m, "is_copy_of", is_copy_of);
+  define(m, "needs_marks", needs_marks);
+  define(m, "mark_as_scaled", mark_as_scaled);
   define(m, "forbid_writes", forbid_writes);
   define(m, "mark_as_slice", mark_as_slice);
   define(m, "with_batch_first", with_batch_first);

@@ -16,11 +16,13 @@ Tensor lasting(Tensor tensor) {
 
 } // namespace
 
-Raggedness::Raggedness(Tensor offsets, Tensor lengths, std::optional<SymInt> rows, Tensor identity)
+Raggedness::Raggedness(Tensor offsets, Tensor lengths, std::optional<SymInt> rows, Tensor identity,
+                       bool is_slice)
     : offsets_(owned(lasting(std::move(offsets)))),
       stated_lengths_(owned(lasting(std::move(lengths)))),
       identity_(std::move(identity)),
-      opaque_(is_opaque(offsets_)) {
+      opaque_(is_opaque(offsets_)),
+      is_slice_(is_slice) {
   if (rows) {
     rows_.get([&] { return *rows; });
   }
@@ -34,9 +36,10 @@ RaggednessPtr Raggedness::from_lengths(const Tensor& lengths, std::optional<SymI
   return from_offsets(derived(lengths, offsets_of), std::move(rows));
 }
 
-RaggednessPtr Raggedness::with_holes(Tensor offsets, Tensor lengths, SymInt stored_rows) {
+RaggednessPtr Raggedness::with_holes(Tensor offsets, Tensor lengths, SymInt stored_rows,
+                                     bool is_slice) {
   return std::make_shared<Raggedness>(std::move(offsets), std::move(lengths),
-                                      std::move(stored_rows));
+                                      std::move(stored_rows), Tensor(), is_slice);
 }
 
 RaggednessPtr Raggedness::uniform(const SymInt& batch, const SymInt& length, at::Device device) {
@@ -77,7 +80,7 @@ RaggednessPtr Raggedness::scaled(const SymInt& factor) const {
   const auto times = [&](const Tensor& vector) { return vector * at::Scalar(factor); };
   return std::make_shared<Raggedness>(derived(offsets_, times),
                                       has_holes() ? derived(stated_lengths_, times) : Tensor(),
-                                      row_count() * factor);
+                                      row_count() * factor, Tensor(), is_slice_);
 }
 
 RaggednessPtr Raggedness::tiled(const SymInt& copies) const {
@@ -104,7 +107,8 @@ RaggednessPtr Raggedness::to(at::Device target) const {
     return opaque_ ? vector.to(target) : upload(on_host(vector), target);
   };
   return std::make_shared<Raggedness>(moved(offsets_),
-                                      has_holes() ? moved(stated_lengths_) : Tensor(), row_count());
+                                      has_holes() ? moved(stated_lengths_) : Tensor(), row_count(),
+                                      Tensor(), is_slice_);
 }
 
 const Raggedness::Facts& Raggedness::facts() const {

@@ -18,10 +18,12 @@ class Raggedness : public std::enable_shared_from_this<Raggedness> {
   static RaggednessPtr from_offsets(Tensor offsets, std::optional<SymInt> rows = std::nullopt);
   static RaggednessPtr from_lengths(const Tensor& lengths,
                                     std::optional<SymInt> rows = std::nullopt);
-  static RaggednessPtr with_holes(Tensor offsets, Tensor lengths, SymInt stored_rows);
+  static RaggednessPtr with_holes(Tensor offsets, Tensor lengths, SymInt stored_rows,
+                                  bool is_slice = false);
   static RaggednessPtr uniform(const SymInt& batch, const SymInt& length, at::Device device);
 
-  Raggedness(Tensor offsets, Tensor lengths, std::optional<SymInt> rows, Tensor identity = {});
+  Raggedness(Tensor offsets, Tensor lengths, std::optional<SymInt> rows, Tensor identity = {},
+             bool is_slice = false);
 
   const Tensor& offsets() const { return offsets_; }
   const Tensor& lengths() const;
@@ -35,6 +37,8 @@ class Raggedness : public std::enable_shared_from_this<Raggedness> {
   SymInt longest() const;
 
   bool has_holes() const { return stated_lengths_.defined(); }
+  // A slice, such as x[:, 1:], has holes that values() and offsets() leave out.
+  bool is_slice() const { return is_slice_; }
   // The same lengths without holes.
   RaggednessPtr packed() const;
   RaggednessPtr scaled(const SymInt& factor) const;
@@ -77,7 +81,7 @@ class Raggedness : public std::enable_shared_from_this<Raggedness> {
   Tensor offsets_;
   Tensor stated_lengths_;
   Tensor identity_;
-  bool opaque_;
+  bool opaque_, is_slice_;
   Lazy<SymInt> rows_;
   PerStream<Tensor> lengths_;
   PerStream<RaggednessPtr> packed_;

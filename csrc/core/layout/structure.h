@@ -76,7 +76,8 @@ struct Structure {
   }
 
   // The tensors that define it: the offsets come first. They are followed by the lengths if there
-  // are holes, or by the minor dim's offsets if there are two ragged dims.
+  // are holes, or by the minor dim's offsets if there are two ragged dims. A slice then repeats its
+  // offsets.
   std::vector<Tensor> tensors() const;
   // The same structure, rebuilt from new offsets and lengths, for values that have `rows` rows.
   Structure rebuilt(at::TensorList tensors, const SymInt& rows) const;

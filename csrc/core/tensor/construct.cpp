@@ -44,7 +44,7 @@ Tensor copy_of(const Tensor& vector) {
 }
 
 RaggednessPtr checked(const char* op, Tensor offsets, OptionalTensor lengths, const SymInt& rows,
-                      at::Device device) {
+                      at::Device device, bool is_slice = false) {
   bring_to_host(offsets, lengths);
   Tensor own = prim::checked_offsets(offsets, lengths, rows, op);
   if (!lengths) {
@@ -54,7 +54,7 @@ RaggednessPtr checked(const char* op, Tensor offsets, OptionalTensor lengths, co
     }
     return packed;
   }
-  return Raggedness::with_holes(std::move(own), copy_of(*lengths), rows)->to(device);
+  return Raggedness::with_holes(std::move(own), copy_of(*lengths), rows, is_slice)->to(device);
 }
 
 void check_hint(const char* op, const Raggedness& raggedness, const std::optional<SymInt>& hint,
@@ -268,8 +268,8 @@ Tensor from_parts(const Tensor& values, at::TensorList tensors, int64_t dim, int
   TORCH_CHECK(position && position->dim() <= values.dim(), kOp,
               ": the place of the batch dim must be from -1 to ",
               std::max<int64_t>(values.dim() + 1, 2), ", but got ", batch);
-  TORCH_CHECK(tensors.size() == 2 || (tensors.size() == 1 && minor_dim == 0), kOp,
-              ": expected offsets and at most one more vector, but got ", tensors.size(),
+  TORCH_CHECK(tensors.size() == 2 || (!tensors.empty() && tensors.size() <= 3 && minor_dim == 0),
+              kOp, ": expected offsets and at most two more vectors, but got ", tensors.size(),
               " tensors");
   for (const Tensor& vector : tensors) {
     check_index_vector(kOp, "offsets and lengths", vector, values.device());
@@ -289,8 +289,8 @@ Tensor from_parts(const Tensor& values, at::TensorList tensors, int64_t dim, int
   }
   if (minor_dim == 0) {
     structure.raggedness =
-        checked(kOp, tensors[0], tensors.size() == 2 ? OptionalTensor(tensors[1]) : std::nullopt,
-                rows, values.device());
+        checked(kOp, tensors[0], tensors.size() > 1 ? OptionalTensor(tensors[1]) : std::nullopt,
+                rows, values.device(), tensors.size() == 3);
   } else {
     const auto side = [&](const Tensor& offsets) {
       check_offsets_form(kOp, offsets, values.device());

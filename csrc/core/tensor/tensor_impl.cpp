@@ -2,6 +2,7 @@
 
 #include "core/layout/ragged_size.h"
 #include "core/tensor/hiding.h"
+#include "core/tensor/marks.h"
 #include "core/tracing/front_end.h"
 
 namespace jagged {
@@ -33,6 +34,9 @@ JaggedImpl::JaggedImpl(Tensor values, Structure structure)
 
 Tensor JaggedImpl::make(Tensor values, Structure structure) {
   refuse_wrapper("making a jagged tensor", values);
+  if (values.key_set().has(kRuleKey)) {
+    set_marks(values, {});
+  }
   // The constructor adds the autograd keys by the thread's mode, but they must follow the values.
   std::optional<c10::InferenceMode> mode;
   if (values.is_inference() != c10::InferenceMode::is_enabled()) {
@@ -77,6 +81,7 @@ Tensor JaggedImpl::detached(const c10::VariableVersion& version) const {
                      structure_);
   impl_of(copy).set_origin(origin_);
   impl_of(copy).set_scope(scope_);
+  impl_of(copy).set_open_size(open_size_);
   return copy;
 }
 
@@ -234,7 +239,7 @@ c10::SymBool JaggedImpl::sym_is_contiguous_custom(at::MemoryFormat format) const
     return values_.is_contiguous_or_false();
   }
   const BatchPosition position = structure_.batch;
-  return (position.is_first() || position.is_hidden()) && dim() == rank_for(format) &&
+  return (position.is_first() || position.is_hidden()) && dim() > 0 && dim() == rank_for(format) &&
          values_.movedim(position.hidden_dims(), -1).is_contiguous_or_false();
 }
 

@@ -8,7 +8,7 @@ namespace jagged {
 // The backend key, which makes torch treat a jagged tensor as a nested one.
 constexpr c10::DispatchKey kJaggedKey = c10::DispatchKey::NestedTensorPrivateUse3;
 
-// Set on a copy, such as x[:, 1:], that dense code expects to be a view; see
+// Set on a copy, such as x[:, ::2], that dense code expects to be a view; see
 // ops/aten/engine/write.h.
 struct Origin;
 using OriginPtr = std::shared_ptr<Origin>;
@@ -40,6 +40,10 @@ class JaggedImpl final : public c10::TensorImpl {
   void set_origin(OriginPtr origin) { origin_ = std::move(origin); }
   const GuessPtr& guess() const { return guess_; }
   void set_guess(GuessPtr guess) { guess_ = std::move(guess); }
+  // The size of a dim that would have been guessed to be the batch if it had the batch's size, or
+  // 0.
+  int64_t open_size() const { return open_size_; }
+  void set_open_size(int64_t size) { open_size_ = size; }
   // The scope that made the tensor, if its batch is hidden.
   const ScopePtr& scope() const { return scope_; }
   void set_scope(ScopePtr scope) { scope_ = std::move(scope); }
@@ -81,6 +85,7 @@ class JaggedImpl final : public c10::TensorImpl {
   Structure structure_;
   OriginPtr origin_;
   GuessPtr guess_;
+  int64_t open_size_ = 0;
   ScopePtr scope_;
   Lazy<SymShape> sizes_, strides_;
   Lazy<Tensor> result_;

@@ -25,7 +25,7 @@ struct UnwrapBackward final : autograd::Node {
   Structure structure;
   ScopePtr scope;
 
-  explicit UnwrapBackward(const JaggedImpl& x) : structure(x.structure()), scope(x.scope()) {}
+  UnwrapBackward(Structure own, ScopePtr of) : structure(std::move(own)), scope(std::move(of)) {}
   std::string name() const override { return "JaggedUnwrapBackward"; }
   variable_list apply(variable_list&& grads) override {
     if (!grads[0].defined()) {
@@ -42,7 +42,7 @@ struct WrapBackward final : autograd::Node {
   Structure structure;
   ScopePtr scope;
 
-  explicit WrapBackward(const JaggedImpl& x) : structure(x.structure()), scope(x.scope()) {}
+  WrapBackward(Structure own, ScopePtr of) : structure(std::move(own)), scope(std::move(of)) {}
   std::string name() const override { return "JaggedWrapBackward"; }
   variable_list apply(variable_list&& grads) override {
     if (!grads[0].defined()) {
@@ -67,9 +67,10 @@ struct WrapBackward final : autograd::Node {
 };
 
 template <class Backward>
-void record(const Tensor& input, const Tensor& output) {
+void record(const Tensor& input, const Tensor& output, const Structure& structure) {
   if (records_gradient(input)) {
-    const auto node = make_node<Backward>(impl_of(is_jagged(input) ? input : output));
+    const auto node =
+        make_node<Backward>(structure, impl_of(is_jagged(input) ? input : output).scope());
     node->set_next_edges(autograd::collect_next_edges(input));
     // The engine cannot pass a jagged gradient from one stream to another. So this node takes the
     // stream of the next, and it is the dense gradient before it that crosses.
@@ -120,7 +121,9 @@ struct WrapReplay final : autograd::ViewFunc {
     return replacements ? *replacements : structure.tensors();
   }
   size_t num_tensors() const override {
-    return structure.matrix || structure.raggedness->has_holes() ? 2 : 1;
+    return structure.raggedness->is_slice()                        ? 3
+           : structure.matrix || structure.raggedness->has_holes() ? 2
+                                                                   : 1;
   }
   Tensor operator()(const Tensor& base) const override {
     return wrap_view({base, replacements
@@ -145,7 +148,7 @@ Tensor values_view(const Tensor& x, bool exposed) {
   }
   Tensor values = as_view(x, impl.values().tensor_data(), std::make_unique<UnwrapReplay>(at_offset),
                           [structure](const Tensor& view) { return wrap_view({view, structure}); });
-  record<UnwrapBackward>(x, values);
+  record<UnwrapBackward>(x, values, structure);
   return values;
 }
 
@@ -180,9 +183,14 @@ Jagged Jagged::with_minor(int64_t minor_dim) const {
 
 Jagged unwrap(const Tensor& x) {
   const JaggedImpl& impl = impl_of(x);
+  if (impl.structure().raggedness->is_slice()) { // whose gradient stays packed until it is added up
+    Jagged rows = Jagged{impl.values(), impl.structure()}.packed();
+    record<UnwrapBackward>(x, rows.values, rows.structure);
+    return rows;
+  }
   Jagged result{records_gradient(x) ? impl.values().tensor_data() : impl.values(),
                 impl.structure()};
-  record<UnwrapBackward>(x, result.values);
+  record<UnwrapBackward>(x, result.values, result.structure);
   return result.raggedness().has_holes() ? result.packed() : result;
 }
 
@@ -190,7 +198,7 @@ Tensor wrap(const Jagged& x) {
   const bool plain =
       x.values.unsafeGetTensorImpl()->autograd_meta() == nullptr && x.values.use_count() == 1;
   Tensor result = JaggedImpl::make(plain ? x.values : x.values.tensor_data(), x.structure);
-  record<WrapBackward>(x.values, result);
+  record<WrapBackward>(x.values, result, x.structure);
   return result;
 }
 
@@ -206,7 +214,7 @@ Tensor wrap_view(const Jagged& x) {
   Tensor result = as_view(x.values, JaggedImpl::make(x.values.tensor_data(), x.structure),
                           std::make_unique<WrapReplay>(x.structure),
                           [](const Tensor& view) { return unwrap_view(view).values; });
-  record<WrapBackward>(x.values, result);
+  record<WrapBackward>(x.values, result, x.structure);
   return result;
 }
 

@@ -18,6 +18,8 @@ struct FrontEnd {
   SymInt (*traced_stride)(const SymInt& size, const SymInt& stride);
   // Tells the user that a slower way was taken. It may throw.
   void (*warn_of_fallback)(const std::string& message);
+  // Comes before the user gets a dense tensor with marks; see core/tensor/marks.h.
+  void (*meet_marked_tensor)();
 };
 
 extern std::atomic<const FrontEnd*> front_end;

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from .tiles import Group, Task, attend_blocks, attend_rows, query_blocks
+from .tiles import Group, Task, attend_blocks, attend_rows, blocks_of
 
 _CHANGED = (
     "flex_attention: backward calls score_mod and mask_mod again and expects the same results, "
@@ -76,12 +76,14 @@ class _Recomputed(torch.autograd.Function):
         with torch.enable_grad(), torch.autocast(query.device.type, enabled=False):
             if _captures_others(ctx.task, group, query, ctx.captured):
                 raise RuntimeError(_CHANGED)
-            for queries in query_blocks(query, others[0]):
+            for block in blocks_of(ctx.task, group, query, others[0]):
+                queries = block.queries
+                places = [(..., block.keys, slice(None))] * 2 + [(...,)] * len(ctx.captured)
                 # A gradient stops at an alias, even if one input was computed from another.
-                inputs = [query[:, :, queries], *(x[...] for x in others)]
+                inputs = [query[:, :, queries], *map(Tensor.__getitem__, others, places)]
                 inputs = [x if x.requires_grad else x.detach().requires_grad_() for x in inputs]
                 task = _replacing(ctx.task, ctx.captured, inputs[3:])
-                results = attend_rows(task, group, queries, *inputs[:3])
+                results = attend_rows(task, group, block, *inputs[:3])
                 if _differs(results[0], output[:, :, queries]):
                     raise RuntimeError(_CHANGED)
                 own = [grad[:, :, queries] for grad in grads]
@@ -89,8 +91,8 @@ class _Recomputed(torch.autograd.Function):
                     results, inputs, own, create_graph=again, materialize_grads=True
                 )
                 of_query[:, :, queries] = first
-                for total, part in zip(sums, rest, strict=True):
-                    total.add_(part)
+                for total, place, part in zip(sums, places, rest, strict=True):
+                    total[place].add_(part)
         return None, None, of_query, *sums
 
 

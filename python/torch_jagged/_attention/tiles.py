@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from .nested_vmap import map_nested
+from .reach import reach
 
 Function = Callable[..., Tensor]
 
 MOST_SCORES = 2**19  # in a tile
 MOST_QUERIES = 128
+_FEW_KEYS = 1024  # on which a mask is simply tried
 
 
 class _NoIndex:
@@ -136,7 +138,7 @@ def _visible(
     mask_mod: Mask | None, group: Group, queries: slice, keys: slice
 ) -> tuple[slice, Tensor | None]:
     """The part of these keys that some query sees, and the mask for that part."""
-    if mask_mod is None:
+    if mask_mod is None or keys.start == keys.stop:
         return keys, None
     mask = mask_mod.tile(group, queries, keys)
     seen = mask.view(torch.uint8).amax((0, 1, 2)).nonzero()
@@ -169,17 +171,29 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return rows.view(*a.shape[:3], b.size(2))
 
 
+class Block(NamedTuple):
+    """Some queries, and the keys that they may see."""
+
+    queries: slice
+    keys: slice
+
+
 def attend_rows(
-    task: Task, group: Group, queries: slice, query: Tensor, key: Tensor, value: Tensor
+    task: Task, group: Group, place: Block, query: Tensor, key: Tensor, value: Tensor
 ) -> tuple[Tensor, ...]:
-    """The output of some queries and, if wanted, their logsumexp beside their largest score."""
+    """The output of a block's queries and, if wanted, their logsumexp beside their largest score.
+
+    The operands hold the block's rows alone.
+    """
+    queries = place.queries
     shape = query.shape[:3]
     lowest = torch.finfo(query.dtype).min
     step, sums = max(MOST_SCORES // shape.numel(), 64), None
     is_one_tile = step >= key.size(2)
     parts = ([x] if is_one_tile else x.split(step, 2) for x in (key, value))
     for i, (own_keys, own_values) in enumerate(zip(*parts, strict=True)):
-        block = slice(i * step, i * step + own_keys.size(2))
+        first = place.keys.start + i * step
+        block = slice(first, first + own_keys.size(2))
         keys, mask = _visible(task.mask_mod, group, queries, block)
         if keys.start == keys.stop:
             continue
@@ -218,22 +232,42 @@ def attend_rows(
     return sums.output / total, torch.cat([largest + total.log(), largest], 3)
 
 
-def query_blocks(query: Tensor, key: Tensor) -> list[slice]:
-    """Backward holds all the tiles of a block of queries at once."""
-    step = min(max(4 * MOST_SCORES // (query.size(1) * key.size(2)), 16), MOST_QUERIES)
-    count = query.size(2)
-    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+def blocks_of(task: Task, group: Group, query: Tensor, key: Tensor) -> list[Block]:
+    """Backward holds all the tiles of a block at once."""
+    count, keys = query.size(2), key.size(2)
+
+    def steps(span: slice, step: int) -> list[slice]:
+        return [slice(n, min(n + step, span.stop)) for n in range(span.start, span.stop, step)]
+
+    spans = steps(slice(0, count), MOST_QUERIES)
+    if task.mask_mod is None or keys <= _FEW_KEYS:
+        seen = [slice(0, keys)] * len(spans)
+    else:
+        seen = reach(task.mask_mod.function, group.sequences, group.heads, spans, keys)
+    return [
+        Block(queries, own)
+        for span, own in zip(spans, seen, strict=True)
+        for queries in steps(
+            span, max(4 * MOST_SCORES // max(query.size(1) * (own.stop - own.start), 1), 16)
+        )
+    ]
 
 
 def attend_blocks(
     task: Task, group: Group, query: Tensor, key: Tensor, value: Tensor
 ) -> tuple[Tensor, ...]:
     """`attend_rows` for all queries."""
-    blocks = query_blocks(query, key)
-    if len(blocks) == 1:
-        return attend_rows(task, group, blocks[0], query, key, value)
+    blocks = blocks_of(task, group, query, key)
+    counts = [block.queries.stop - block.queries.start for block in blocks]
+    queries = query.split(counts, 2) if len(blocks) > 1 else [query]
+
+    def part(x: Tensor, keys: slice) -> Tensor:
+        return x if keys == slice(0, x.size(2)) else x[:, :, keys]
+
     results = [
-        attend_rows(task, group, queries, own, key, value)
-        for queries, own in zip(blocks, query.split(blocks[0].stop, 2), strict=True)
+        attend_rows(task, group, block, own, part(key, block.keys), part(value, block.keys))
+        for block, own in zip(blocks, queries, strict=True)
     ]
+    if len(results) == 1:
+        return results[0]
     return tuple(torch.cat(pieces, 2) for pieces in zip(*results, strict=True))

@@ -46,6 +46,7 @@ from .._tensor.warnings import FallbackWarning
 from .generators import default_generators
 
 _SIZE_VALUES = torch.ops.jagged._size_values.default
+_REGROUPING = ("view", "reshape", "unflatten", "rearrange")
 Dims = tuple[int, int, int]
 Function = Callable[..., Sequence[Any]]
 
@@ -110,7 +111,9 @@ class _Output:
     def make(self, dense: Sequence[Any]) -> Any:
         first = dense[self.places[0]]
         if self.dims is None:
-            return RaggedSize.if_ragged(_C.size_with_values(first)) if self.is_size else first
+            if self.is_size:
+                return RaggedSize.if_ragged(_C.size_with_values(first))
+            return _C.forbid_writes(first[...]) if self.is_copy else first
         x = _C.assemble(first, [dense[place] for place in self.places[1:]], *self.dims)
         return _C.forbid_writes(x) if self.is_copy else x
 
@@ -134,6 +137,8 @@ class _Lowering:
         self._vector_places: dict[Any, int] = {}
         self._placeholders: list[fx.Node] = []
 
+        names = {getattr(node.target, "__name__", node.target) for node in self.graph.nodes}
+        self.regroups = not names.isdisjoint(_REGROUPING)
         self._drop_unused()
         self._lower_inputs(examples)
         self.outputs = self._lower_outputs()
@@ -244,6 +249,8 @@ class _Lowering:
     def _lower_outputs(self) -> list[_Output]:
         end = self.graph.output_node()
         dense: list[Any] = []
+        given = (*self.graph.find_nodes(op="call_function", target=assemble), *end.args[0])  # type: ignore[misc]
+        seen = [x for x in map(_example, given) if isinstance(x, JaggedTensor)]
 
         def add(node: Any) -> int:
             dense.append(node)
@@ -253,10 +260,18 @@ class _Lowering:
             fake = _example(node)
             if _is_ragged(fake):
                 return _Output([add(self.graph.call_function(_SIZE_VALUES, (node,)))], is_size=True)
+            if self.at_break and isinstance(fake, Tensor) and _C.needs_marks(fake):
+                raise _Unserved("a flattened batch crosses a graph break")
             if not isinstance(fake, JaggedTensor):
-                return _Output([add(node)])
+                # A write to x[:, 0] could not reach an x that the caller has too.
+                is_copy = isinstance(fake, Tensor) and any(_C.is_copy_of(fake, x) for x in seen)
+                if is_copy and self.at_break:
+                    raise _Unserved("a position of the ragged dim crosses a graph break")
+                return _Output([add(node)], is_copy=is_copy)
             if self.at_break and (_C.is_undecided(fake) or _C.is_copy(fake)):
-                raise _Unserved("a slice, or a tensor made from sizes, crosses a graph break")
+                raise _Unserved(
+                    "a copy for a view, or a tensor made from sizes, crosses a graph break"
+                )
             dims, vectors = _C.structure_dims(fake), _C.structure_tensors(fake)
             parts = self.graph.call_function(take_apart, (node, dims, len(vectors)))
             places = [
@@ -280,9 +295,11 @@ class _Lowering:
         """Why the compiled graph cannot take these arguments. No guard tells these cases."""
         if any(_C.is_undecided(arguments[i]) for i in self.jagged):
             return "an input was made from sizes, and which dim is its batch is still open"
+        if self.regroups and any(isinstance(x, Tensor) and _C.needs_marks(x) for x in arguments):
+            return "it may regroup an input that is a flattened batch"
         for i in self.written:
-            if i in self.jagged and _C.is_copy(arguments[i]):
-                return "it writes to a slice of the ragged dim"
+            if _C.is_copy(arguments[i]):
+                return "it writes to a copy that stands for a view"
             others = range(len(arguments)) if i in self.jagged else self.jagged
             if any(k != i and _share_memory(arguments[i], arguments[k]) for k in others):
                 return "it writes to an input that shares memory with a jagged one"

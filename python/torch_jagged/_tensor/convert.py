@@ -124,7 +124,7 @@ def to_padded(
         fill: The value of the padding.
         side: Whether the padding comes before each sequence ("left") or after it ("right").
         width: The size to pad to. By default, that of the longest sequence.
-        dims: The dims that the mask covers besides the batch. By default, the ragged dims.
+        dims: The dims that the mask covers besides the batch. By default, dim 1 alone.
     """
     op = "to_padded"
     if side not in ("left", "right"):

@@ -30,15 +30,15 @@ def pad(
 ) -> tuple[Tensor, Tensor]:
     op = "to_padded"
     x = native(op, given)
-    major, minor, batch = _C.structure_dims(x)
+    batch = _C.structure_dims(x)[2]
     if batch != 0 or x.size(0) == 0:
         raise ValueError(f"{op}: expected shape (batch, ...) and a sequence, got {tuple(x.shape)}")
-    if dims is None and not minor:  # from_padded would apply the mask to dim 1
+    if dims is None:  # Which dims are ragged changes when the samples happen to agree in one.
         raise ValueError(
-            f"{op}: only dim {major} of shape {tuple(x.shape)} is ragged, so name the dims that "
-            "the mask should cover, as in dims=(2, 3) for images"
+            f"{op}: shape {tuple(x.shape)} is not (batch, j, ...), so name the dims that the mask "
+            "should cover, as in dims=(2, 3) for images"
         )
-    dims = _checked(op, sorted({major, minor}) if dims is None else dims, x.dim())
+    dims = _checked(op, dims, x.dim())
     sequences = x.unbind()
     sizes = torch.tensor([s.shape for s in sequences], device="cpu")
     if any(d + 1 not in dims and (column != column[0]).any() for d, column in enumerate(sizes.T)):

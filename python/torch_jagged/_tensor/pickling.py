@@ -41,8 +41,17 @@ def _fields(x: Tensor) -> dict[str, Any]:
     }
 
 
+def _shown_alone(x: Tensor) -> Tensor:
+    """torch saves a tensor's whole storage, where a view's holes and other rows would lie."""
+    values = _C.stored_values(x)
+    has_holes = len(_C.structure_tensors(x)) > 1 and not _C.structure_dims(x)[1]
+    if values.is_meta or not (has_holes or values.untyped_storage().nbytes() > values.nbytes):
+        return x
+    return x.detach().clone().requires_grad_(x.requires_grad)
+
+
 def reduce(x: Tensor) -> tuple[Any, ...]:
-    return reduce_tensor(rebuild, (FORMAT_VERSION, _fields(x)), user_attributes(x))
+    return reduce_tensor(rebuild, (FORMAT_VERSION, _fields(_shown_alone(x))), user_attributes(x))
 
 
 def deepcopy(x: Tensor, memo: dict[int, Any]) -> Tensor:

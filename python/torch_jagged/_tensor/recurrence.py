@@ -7,13 +7,13 @@ from .size import RaggedNumber
 from .size_calls import operand
 
 
-def recurrence(a: Tensor | float, b: Tensor, *, reverse: bool = False) -> Tensor:
+def recurrence(a: Tensor | float, b: Tensor, *, dim: int = 1, reverse: bool = False) -> Tensor:
     """h[t] = a[t] * h[t - 1] + b[t] along each sequence, from h[-1] = 0.
 
     Args:
         a: The factor of each step: a number, or a tensor that broadcasts against `b`.
-        b: The input of each step. The steps lie along the ragged dim, or along dim 1 if both `a`
-            and `b` are dense.
+        b: The input of each step.
+        dim: The dim of the steps. No other dim may differ among the sequences.
         reverse: Whether to start at each sequence's end, with h[t + 1] in place of h[t - 1].
 
     Returns:
@@ -34,5 +34,5 @@ def recurrence(a: Tensor | float, b: Tensor, *, reverse: bool = False) -> Tensor
             a = operand(b, a, b.dtype)
         else:
             a = torch.full((), a, dtype=dtype, device=b.device)
-    h: Tensor = torch.ops.jagged._recur.default(a, b, reverse)
+    h: Tensor = torch.ops.jagged._recur.default(a, b, dim, reverse)
     return h

@@ -4,12 +4,15 @@ Its operators only pass their operands to C++, which has the arithmetic.
 
 Private parts of torch, and why no supported way exists:
 - `SymInt.node`: SymInt has no public test for a nested int, and is built from a node.
+- `sys._getframe`: a size cannot otherwise tell torch's checks of shapes from the user's branches.
 """
 
+import dis
 import itertools
-import warnings
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -23,6 +26,7 @@ ADVICE = "torch_jagged.batched runs code that needs one number"
 # In the order of Arithmetic and Comparison in csrc/core/layout/arithmetic.h.
 ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "sym_min", "sym_max", "truediv", "pow")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_CONTAINS = dis.opmap["CONTAINS_OP"]
 
 
 class Referee(Protocol):
@@ -36,6 +40,18 @@ referee: ContextVar[Referee | None] = ContextVar("referee", default=None)
 
 class UnhashableSize(TypeError):
     """Code that caches by size, as einops does, recovers from a TypeError."""
+
+
+def _asking_frame() -> FrameType:
+    """That of the code which has called into this file."""
+    frame = sys._getframe(1)
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def _is_torchs(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "torch_jagged")
 
 
 class RaggedNumber:
@@ -64,7 +80,7 @@ class RaggedNumber:
         return float(self._only_value())
 
     def __bool__(self) -> bool:
-        return bool(self._compare(COMPARISONS.index("ne"), 0))
+        return bool(self != 0)
 
     def __neg__(self) -> Any:
         return self._combine(0, ARITHMETIC.index("sub"), self)
@@ -73,9 +89,15 @@ class RaggedNumber:
         return self._combine(self, ARITHMETIC.index("sym_max"), -self)
 
     def __hash__(self) -> int:
-        if _C.is_in_scope() or not isinstance(self, SymInt):
-            raise UnhashableSize(f"{self} is a number for each sequence, so it has no hash")
-        return SymInt.__hash__(self)
+        frame = _asking_frame()
+        if isinstance(self, SymInt) and _is_torchs(frame) and not _C.is_in_scope():
+            return SymInt.__hash__(self)  # as a tracer's caches need
+        # A test for membership stores nothing. A cache would serve this batch's results to others.
+        if frame.f_code.co_code[frame.f_lasti] == _CONTAINS and len(set(self.each())) == 1:
+            return hash(self.each()[0])
+        raise UnhashableSize(
+            f"the ragged size {self} is a number for each sequence, so it has no hash. {ADVICE}"
+        )
 
     @staticmethod
     def _combine(a: Any, code: int, b: Any) -> Any:
@@ -92,20 +114,14 @@ class RaggedNumber:
             return asked.settle(answers, self)
         if isinstance(answers, bool):
             return answers
-        if COMPARISONS[code] not in ("eq", "ne"):
-            raise RuntimeError(
-                f"comparing {self} has no one answer: sequence {answers.index(True)} says yes and "
-                f"sequence {answers.index(False)} no. "
-                "torch_jagged.batched splits the batch by the answer"
-            )
-        if not isinstance(other, RaggedSize):
-            warnings.warn(
-                f"a ragged size equals {other} for some sequences and not for others, but Python "
-                "can take only one branch. All sequences take the branch for a size that differs. "
-                "torch_jagged.batched splits the batch by the answer",
-                stacklevel=3,
-            )
-        return COMPARISONS[code] == "ne"
+        # torch's own Python compares sizes to check shapes, and means the whole batch.
+        if COMPARISONS[code] in ("eq", "ne") and _is_torchs(_asking_frame()):
+            return COMPARISONS[code] == "ne"
+        raise RuntimeError(
+            f"comparing the ragged size {self} with {other} has no one answer: sequence "
+            f"{answers.index(True)} says yes and sequence {answers.index(False)} no. "
+            "torch_jagged.batched splits the batch by the answer"
+        )
 
 
 class RaggedSize(RaggedNumber, SymInt):

@@ -283,7 +283,18 @@ def _compute(func: Operation, args: Arguments, kwargs: Options) -> Any:
         *(operand(tensor, value, exact) for value in args),
         **{key: operand(tensor, value, exact) for key, value in kwargs.items()},
     )
-    return result.to(dtype) if result.dtype == exact else result
+    result = result.to(dtype) if result.dtype == exact else result
+    if "mul" in func.__name__ and _may_be_starts(tensor, result, values):
+        _C.mark_as_scaled(result)
+    return result
+
+
+def _may_be_starts(tensor: Tensor, product: Tensor, values: Arguments) -> bool:
+    """Whether the product could be `arange(batch) * j`, with lengths that may differ."""
+    size = next(value for value in values if isinstance(value, RaggedNumber))
+    return not (tensor.is_nested or product.is_nested or product.is_floating_point()) and (
+        type(size) is not RaggedSize or len(set(size.each())) > 1
+    )
 
 
 def _is_in_place(func: Operation) -> bool:

@@ -215,7 +215,11 @@ class JaggedTensor(NestedTensor):
     @property
     def _lengths(self) -> Tensor | None:  # type: ignore[override]
         tensors = _C.structure_tensors(self)
-        return tensors[1] if len(tensors) == 2 and not _C.structure_dims(self)[1] else None
+        return tensors[1] if len(tensors) > 1 and not _C.structure_dims(self)[1] else None
+
+    @property
+    def _slice_offsets(self) -> Tensor:
+        return _C.structure_tensors(self)[2]
 
     @property
     def _minor_offsets(self) -> Tensor:

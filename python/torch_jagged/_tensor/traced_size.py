@@ -27,6 +27,7 @@ _ops = torch.ops.jagged
 Comparison = Callable[[Any, Any], Any]
 # These read shapes to build a graph, and expect torch's own symbols.
 _TRACERS = ("torch._", "torch.export", "torch.fx.experimental", "torch.fx.passes", "torch.utils.")
+DROPS_ASSERTS = torch.__version__ < "2.14"  # those on a truth value that the graph computes
 _RUNS_USER_CODE = "run_node"
 _COMPARISONS = [getattr(operator, name) for name in COMPARISONS]
 
@@ -207,10 +208,11 @@ def _checked_in_graph(size: TracedSize, op: Comparison, other: Any) -> Any:
     bound = _ops._size_values.default(other) if _is_ragged(other) else other
     each = op(lengths, bound)
     whole = each.any() if op is operator.ne else each.all()
-    if op not in (operator.eq, operator.ne):
-        check(each == whole, "comparing a ragged size has no one answer: sequence {} has {0}")
+    check(each == whole, "comparing a ragged size has no one answer: sequence {} has {0}")
     usual = _usual_answer(op, other)
     if usual is None:
+        if DROPS_ASSERTS:
+            _break_graph("before torch 2.14, a graph cannot check a bound on a ragged size")
         return traced_count(whole)
     message = f"the graph assumes that {op.__name__}(ragged size, {other}) is {usual}"
     check((whole == usual).expand_as(lengths), message + ", but sequence {} has {0}")

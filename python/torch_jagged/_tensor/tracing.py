@@ -77,7 +77,7 @@ def flatten(x: Any) -> tuple[list[str], Layout]:
     if minor_dim:
         names.append("_minor_offsets")
     elif x._lengths is not None:
-        names.append("_lengths")
+        names += ["_lengths", "_slice_offsets"][: len(_C.structure_tensors(x)) - 1]
     # The number of rows changes with every batch, so no graph should be specialised to it.
     setattr(x._values, _CHANGING_DIMS, {dim - 1})
     return names, (dim, minor_dim, batch, tuple(names))
@@ -91,7 +91,9 @@ def unflatten(parts: dict[str, Tensor], layout: Layout, sizes: Any, strides: Any
     if sizes is not None and isinstance(vectors[0], FakeTensor):
         stored = dict(zip(_C.stored_dims(batch, len(sizes)), sizes, strict=True))
         _tie_batch(stored.get(0), vectors[0].size(0) - 1)
-        sources = zip((dim, minor_dim), vectors, strict=True) if minor_dim else [(dim, vectors[-1])]
+        sources = (
+            zip((dim, minor_dim), vectors, strict=True) if minor_dim else [(dim, vectors[:2][-1])]
+        )
         for d, source in sources:
             if isinstance(stored.get(d), SymInt):
                 source.nested_int_memo = stored[d]  # type: ignore[attr-defined]

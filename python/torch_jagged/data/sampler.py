@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Sampler
 
 from .._tensor.validate import integers
-from . import accelerate, lightning, packing
+from . import accelerate, packing
 
 _OP = "TokenBudgetSampler"
 
@@ -35,7 +35,7 @@ class TokenBudgetSampler(Sampler[list[int]]):
         seed: With the epoch, it decides the order. It must be the same on every rank.
         rank: Whose share of the batches to give. By default, this process's rank.
         world_size: How many ranks share the batches. By default, the size of the process group,
-            if there is one when the sampler is made, or if Lightning starts one later. In a loader
+            if there is one when the sampler is used. In a loader
             that accelerate has prepared, its ranks count in place of `rank` and `world_size`.
     """
 
@@ -49,13 +49,9 @@ class TokenBudgetSampler(Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        place = _place_in_group()
-        self._awaits_group = place is None and rank is None and world_size is None
-        own_rank, group_size = place or (0, 1)
-        rank = own_rank if rank is None else rank
-        world_size = group_size if world_size is None else world_size
-        if not 0 <= rank < world_size:
-            raise ValueError(f"{_OP}: rank must be from 0 to {world_size - 1}, got {rank}")
+        self._rank, self._world_size = rank, world_size
+        if world_size is not None or _place_in_group():
+            self._place()
         if max_tokens < 1:
             raise ValueError(f"{_OP}: max_tokens must be positive, got {max_tokens}")
         self._lengths: list[int] = integers(_OP, "lengths", lengths).tolist()
@@ -66,7 +62,6 @@ class TokenBudgetSampler(Sampler[list[int]]):
                     f"but lengths[{i}] = {length}"
                 )
         self._max_tokens, self._shuffle, self._seed = max_tokens, shuffle, seed
-        self._rank, self._world_size = rank, world_size
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int) -> None:
@@ -99,6 +94,15 @@ class TokenBudgetSampler(Sampler[list[int]]):
     def _first_count(self) -> int:
         return len(self._first_epoch())
 
+    def _place(self) -> tuple[int, int]:
+        rank, ranks = _place_in_group() or (0, 1)
+        if not vars(self).get("_awaits_group"):  # A pickle of release 0.3.0 has that for None.
+            rank = rank if self._rank is None else self._rank
+            ranks = ranks if self._world_size is None else self._world_size
+        if not 0 <= rank < ranks:
+            raise ValueError(f"{_OP}: rank must be from 0 to {ranks - 1}, got {rank}")
+        return rank, ranks
+
     def _share(self) -> tuple[int, slice]:
         """The number of batches of all ranks together, and those that the caller gets.
 
@@ -107,8 +111,7 @@ class TokenBudgetSampler(Sampler[list[int]]):
         if ranks := accelerate.sharded_among(_OP, self):
             own = slice(None)
         else:
-            late = _place_in_group() if self._awaits_group and lightning.is_caller() else None
-            rank, ranks = late or (self._rank, self._world_size)
+            rank, ranks = self._place()
             own = slice(rank, None, ranks)
         return self._first_count + -self._first_count % ranks, own
 

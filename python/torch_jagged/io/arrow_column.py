@@ -66,6 +66,8 @@ class ColumnReader:
 
     def decoded(self, chunk: Any) -> Any:
         if isinstance(chunk, self.arrow.ExtensionArray):
+            if chunk.type.extension_name == "arrow.bool8":
+                return self.compute.not_equal(chunk.storage, 0)
             return self.decoded(chunk.storage)
         if isinstance(chunk, self.arrow.DictionaryArray):
             return self.decoded(chunk.dictionary_decode())

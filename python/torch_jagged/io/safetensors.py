@@ -57,6 +57,7 @@ def save_safetensors(
                 )
         for key, part in parts.items():
             # The library refuses tensors that share memory.
+            part = part.resolve_conj().resolve_neg()  # It writes the memory as it is.
             address = part.untyped_storage().data_ptr()
             flat[key] = (part.clone() if address in storages else part).contiguous()
             storages.add(address)

@@ -1,3 +1,5 @@
+import warnings
+
 import asserting
 import pytest
 import torch
@@ -169,17 +171,73 @@ def test_a_write_to_an_input(layout):
         torch.testing.assert_close(*outcomes)
 
 
-def test_a_write_to_a_slice_that_is_an_input_reaches_its_source():
+def test_a_write_to_a_view_that_is_an_input_reaches_its_source():
     x = jagged(sequences(lengths=(2, 3))).zero_()
-    with pytest.warns(FallbackWarning, match="writes to a slice"):
-        torch.compile(lambda y: y.add_(1), backend="aot_eager")(x[:, 1:])
-    assert x.tolist() == [[0, 1], [0, 1, 1]]
+    add = torch.compile(lambda y: y.add_(1), backend="aot_eager")
+    add(x[:, 1:])
+    with pytest.warns(FallbackWarning, match="a copy that stands for a view"):
+        add(x[:, ::2])
+    with pytest.warns(FallbackWarning, match="a copy that stands for a view"):
+        torch.compile(lambda y, _: y.add_(1) * _[:, 0], backend="aot_eager")(x[:, 0], x * 1)
+    assert x.tolist() == [[2, 1], [2, 1, 2]]
 
 
-def test_a_slice_that_is_an_output_takes_no_write():
-    tail = torch.compile(lambda x: x[:, 1:], backend="aot_eager")(jagged(sequences()))
-    with pytest.raises(RuntimeError, match="result of a compiled function"):
-        tail.zero_()
+def test_a_write_to_an_output_reaches_its_source_or_raises():
+    x = jagged(sequences(lengths=(2, 3))).fill_(1)
+    views = torch.compile(
+        lambda x: (x[:, 1:], x[:, ::2], x[:, 0], (x * 2)[:, 0]), backend="aot_eager"
+    )
+    tail, *copies, own = views(x)
+    assert tail.zero_().values().tolist() == [0] * 3
+    for copy in copies:
+        with pytest.raises(RuntimeError, match="result of a compiled function"):
+            copy.zero_()
+    assert (own.add_(1).tolist(), x.tolist()) == ([3, 3], [[1, 0], [1, 0, 0]])
+
+
+def stale(x):
+    x = x * 1
+    views = x[:, 1:], x[:, ::2], x[:, -1]
+    x[:, 0].mul_(2)
+    x.add_(1)
+    return tuple(view + 0 for view in views)
+
+
+def regrouped_after_a_break(x):
+    flat = x.reshape(-1, 2).sin()
+    torch._dynamo.graph_break()
+    return flat.view(x.size(0), -1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        stale,
+        lambda x: x[:, 1:].values().sum() * 0 + x.reshape(-1, 2).sum(1).view(len(x), -1),
+        regrouped_after_a_break,
+    ],
+)
+def test_views_and_flattened_batches_mean_what_they_do_in_eager_code(function):
+    compiled = torch.compile(function, backend="aot_eager")
+    for lengths in [(2, 6), (3, 2, 4), (5, 3)]:
+        x = jagged(sequences(2, lengths=lengths))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FallbackWarning)
+            torch.testing.assert_close(compiled(x), function(x))
+
+
+def test_a_slice_that_is_an_input_keeps_its_parts_packed():
+    x = jagged(sequences(2))[:, 1:]
+    parts = torch.compile(lambda x: (x.values() * 1, x.offsets()), backend="aot_eager")(x)
+    torch.testing.assert_close(parts, (x.values(), x.offsets()))
+
+
+def test_a_flat_index_is_refused():
+    first = torch.compile(
+        lambda x: x.view(-1, 2)[torch.arange(len(x)) * x.size(1)], backend="aot_eager"
+    )
+    with pytest.raises(RuntimeError, match="multiplying a batch of integers"):
+        first(jagged(sequences(2, lengths=(5, 2, 3))))
 
 
 def test_a_ragged_size_crosses_a_graph_break():

@@ -145,7 +145,7 @@ def test_padding_there_and_back(sizes, side):
 
 def test_padding_with_the_channels_last():
     x = torch_jagged.collate([image.permute(1, 2, 0) for image in images()])
-    padded, mask = torch_jagged.to_padded(x, width=20)
+    padded, mask = torch_jagged.to_padded(x, width=20, dims=(1, 2))
     assert (padded.shape, mask.shape) == ((3, 20, 20, 3), (3, 20, 20))
     assert torch.equal(torch_jagged.from_padded(padded, mask), x)
 

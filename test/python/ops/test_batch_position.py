@@ -229,16 +229,6 @@ def test_a_view_of_two_ragged_dims_keeps_the_order_of_their_cells():
     check(lambda x: (x[:, :, :, None, None] * x[:, None, None]).flatten(3), sequences(3))
 
 
-@pytest.mark.parametrize("test", [lambda j: j == 2, lambda j: j != 2, lambda j: bool(j % 2)])
-def test_a_branch_on_which_sequences_disagree_warns(test, recwarn):
-    test(jagged(sequences(lengths=(2, 2))).size(1))
-    test(jagged(sequences(lengths=(3, 5))).size(1))
-    assert not recwarn
-    with pytest.warns(UserWarning, match="only one branch") as caught:
-        test(jagged(sequences(lengths=(2, 3))).size(1))
-    assert [warning.filename for warning in caught] == [__file__]
-
-
 def test_heads_fold_into_the_batch_when_they_are_as_many_as_the_rows():
     parts = sequences(4, 2, lengths=(6, 2, 4))
     folded = jagged(parts).transpose(1, 2).reshape(3 * 4, -1, 2)

@@ -167,9 +167,9 @@ def test_a_slice_bound_that_is_a_tensor_for_each_sequence():
     check(half, sequences(2))
 
 
-def test_is_integer_warns_where_sequences_disagree():
+def test_is_integer_raises_where_sequences_disagree():
     assert (jagged(sequences(lengths=(2, 4))).size(1) / 2).is_integer()
-    with pytest.warns(UserWarning, match="only one branch"):
+    with pytest.raises(RuntimeError, match="no one answer"):
         assert not (jagged(sequences(lengths=(2, 3))).size(1) / 2).is_integer()
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from oracle import LAYOUTS, TOLERANCE, check, jagged, sequences
 
-from torch_jagged import recurrence
+from torch_jagged import collate, recurrence
 
 pytestmark = pytest.mark.devices
 LENGTHS = (3, 0, 70, 1)
@@ -49,7 +49,16 @@ def test_long_discounted_returns(dtype):
 def test_dense_operands_and_a_moved_ragged_dim():
     check(lambda b: recurrence(0.5, b), sequences(3))
     x = jagged(sequences(3))
-    torch.testing.assert_close(recurrence(0.5, x.mT).mT, recurrence(0.5, x))
+    torch.testing.assert_close(recurrence(0.5, x.mT, dim=2).mT, recurrence(0.5, x))
+    with pytest.raises(RuntimeError, match="dim= must name the steps"):
+        recurrence(0.5, x.mT)
+
+
+@pytest.mark.parametrize("lengths", [(5, 6), (5, 5)])
+def test_the_steps_do_not_depend_on_which_dim_collate_takes_for_ragged(lengths):
+    samples = [torch.randn(8, n) for n in lengths]
+    got = recurrence(0.5, collate(samples), dim=-1)
+    torch.testing.assert_close(got[0], recurrence(0.5, samples[0].T[None])[0].T)
 
 
 def test_a_factor_from_the_length():

@@ -165,7 +165,7 @@ def test_padding(layout):
 
 def test_ragged_size_comparisons():
     j = jagged(sequences(lengths=(2, 5))).size(1)
-    assert (j > 1, j >= 2, j > 5, j <= 5, j - 1 < j, j == 2) == (
+    assert (j > 1, j >= 2, j > 5, j <= 5, j - 1 < j, j == 3) == (
         True,
         True,
         False,
@@ -187,10 +187,10 @@ def test_ragged_size_is_never_a_plain_number(use):
 
 def test_a_dense_tensor_cannot_hold_the_lengths():
     with pytest.raises(RuntimeError, match="a value for each sequence"):
-        torch.ones(2).fill_(jagged(sequences()).size(1))
+        torch.ones(1, 2).fill_(jagged(sequences()).size(1))
 
 
 def test_division_by_the_size_waits_for_a_batch():
     j = nested_tensor_from_jagged(VALUES, offsets_of([4, 8])).size(1)
     assert (torch.ones(2, 3, dtype=torch.half) / j).dtype == torch.half
-    assert (torch.ones(3) / j + torch.zeros(2, 1)).tolist() == [[1 / 4] * 3, [1 / 8] * 3]
+    assert (torch.ones(1, 3) / j + torch.zeros(2, 1)).tolist() == [[1 / 4] * 3, [1 / 8] * 3]

@@ -1,7 +1,9 @@
-"""Writes through slices of the ragged dim, which are copies."""
+"""Views along the ragged dim, and the copies that stand for views."""
 
 import contextlib
+import copy
 import gc
+import pickle
 
 import pytest
 import torch
@@ -37,6 +39,19 @@ WRITES = {
     "unfold": lambda x: (x.unfold(2, 1, 2).zero_(), x)[1],
     "ragged unfold": lambda x: (x.unfold(1, 1, 2).mul_(2), x)[1],
     "narrow": lambda x: (x.narrow(1, 1, 1).mul_(2), x)[1],
+    "every other row": lambda x: (x[:, ::2][:, 1:].mul_(2), x)[1],
+    "a position": lambda x: (x[:, 0].mul_(2), x)[1],
+    "a part of a position": lambda x: (x[:, -1][:, :2].T.sin_(), x)[1],
+    "a position of a slice": lambda x: (x[:, 1:].mT[..., 0].mul_(2), x)[1],
+    "a position of a copy": lambda x: (x[:, ::2][:, -1].mul_(2), x)[1],
+    "assignment to a position's part": lambda x: (x[:, -1].__setitem__((..., 0), 7), x)[1],
+    "out": lambda x: (torch.neg(x.detach()[:, 1], out=x.detach().select(1, 0)), x.detach())[1],
+    "data": lambda x: (x[:, 0].data.zero_(), x)[1],
+    "an activation": lambda x: (torch.nn.functional.relu(x[:, 0], inplace=True), x)[1],
+    "a flat view": lambda x: (x[:, 1:].reshape(-1, 4).mul_(2), x)[1],
+    "a flat view made jagged": lambda x: (x[:, 1:].reshape(-1, 4).view_as(x[:, 1:]).mul_(2), x)[1],
+    "a diagonal": lambda x: (lambda p: (p.diagonal(0, 1, 2).fill_(9), p)[1])(x @ x.mT),
+    "no view in dense code": lambda x: (x.mT.reshape(len(x), -1).mul_(2), x)[1],
 }
 
 
@@ -46,20 +61,77 @@ WRITES = {
 def test_a_write_reaches_every_source(name, layout, mode):
     with mode():
         order = int(torch.is_grad_enabled())
-        check(lambda x: WRITES[name](x * 1), sequences(4), layout=layout, order=order)
+        check(lambda x: WRITES[name](x.contiguous() * 1), sequences(4), layout=layout, order=order)
+
+
+VIEWS = {
+    "slice": lambda x: x[:, 1:],
+    "narrow": lambda x: x.narrow(1, 1, x.size(1) - 1),
+    "every other row": lambda x: x[:, ::2],
+    "position": lambda x: x[:, -1],
+    "part of a position": lambda x: x[:, 1:][:, 0][:, :2],
+}
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("change", [lambda x: x.add_(1), lambda x: x.data.add_(1)])
-def test_a_write_to_a_stale_slice_raises_and_changes_nothing(change, mode):
-    with mode():
-        x = jagged(sequences(4))
-        stale = x[:, 1:]
+@pytest.mark.parametrize("change", [lambda x: x.mul_(2), lambda x: x.data.add_(1)])
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_view_sees_a_later_write(name, change, mode):
+    def function(x):
+        x = x * 1
+        view = VIEWS[name](x)
         change(x)
+        seen = view.sin()
+        return seen, view * 1, x
+
+    with mode():
+        check(function, sequences(4), order=int(torch.is_grad_enabled()))
+
+
+def test_a_write_to_a_copy_that_missed_a_change_raises_and_changes_nothing():
+    with torch.inference_mode():
+        x = jagged(sequences(4))
+        stale = x[:, ::2]
+        x.values().add_(1)
         before = x.clone()
         with pytest.raises(RuntimeError, match="has changed since"):
             stale += 1
         assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_slice_is_a_view_whose_parts_are_packed(layout):
+    parts = sequences(4)
+    x = jagged(parts, layout)
+    rest = x[:, 1:]
+    assert rest.untyped_storage().data_ptr() == x.untyped_storage().data_ptr()
+    for y in (rest, rest[:], rest.detach(), rest.mT.mT, rest[:4]):
+        assert y.lengths() is None
+        assert y.offsets().tolist() == [0, 2, 8, 9, 13]
+        assert torch.equal(y.values(), torch.cat([part[1:] for part in parts]))
+    rest.values()[:2].zero_()
+    rest[1].fill_(1)
+    assert (x[0][1:].eq(0).all(), x[1][1:].eq(1).all(), x[0][0].equal(parts[0][0])) == (1, 1, 1)
+
+
+def test_a_dense_copy_is_a_plain_tensor():
+    x = jagged(sequences(4, dtype=torch.float32))
+    first = x[:, 0]
+    assert type(first) is torch.Tensor
+    assert isinstance(first, torch.FloatTensor)
+    assert first.new_tensor([1]).dtype == first.new(2).dtype == torch.float32
+    assert first.contiguous() is first
+    for copied in (pickle.loads(pickle.dumps(first)), copy.deepcopy(first), first.clone()):
+        assert torch.equal(copied.zero_() + first, torch.from_numpy(first.numpy()))
+
+
+def test_a_graph_that_wrote_through_a_copy_is_freed_without_backward():
+    x = jagged(sequences(4)).requires_grad_() * 1
+    first = x[:, 0].relu_()
+    x[:, 1] = first * first
+    storage = StorageWeakRef(x.untyped_storage())
+    del x, first
+    assert storage.expired()
 
 
 def test_slices_that_do_not_overlap_take_writes_in_any_order():
@@ -74,9 +146,7 @@ def test_slices_that_do_not_overlap_take_writes_in_any_order():
     check(write, sequences(4), order=0)
 
 
-@pytest.mark.parametrize(
-    "view", [lambda x: x.unfold(1, 2, 1), lambda x: (x @ x.mT).diagonal(0, 1, 2)[:, 1:]]
-)
+@pytest.mark.parametrize("view", [lambda x: x.unfold(1, 2, 1), lambda x: x.unfold(1, 2, 1)[:, 0]])
 def test_a_write_that_cannot_reach_its_source_raises(view):
     with pytest.raises(RuntimeError, match="would not reach"):
         view(jagged(sequences(4))).zero_()
@@ -86,6 +156,7 @@ def test_a_write_that_cannot_reach_its_source_raises(view):
 def test_slicing_in_a_loop_frees_the_earlier_slices(mode):
     with mode():
         root = x = jagged(sequences(2, lengths=(30, 40)))
+        root = x = x[:, :, None] * x[:, None]
         storages = []
         for _ in range(20):
             x = x[:, 1:]
@@ -93,7 +164,7 @@ def test_slicing_in_a_loop_frees_the_earlier_slices(mode):
         gc.collect()
         assert [storage.expired() for storage in storages] == [True] * 19 + [False]
         x.zero_()
-        assert (root == 0).sum((1, 2)).tolist() == [20, 40]
+        assert (root == 0).sum((1, 2, 3)).tolist() == [10 * 30 * 2, 20 * 40 * 2]
 
 
 @pytest.mark.parametrize(

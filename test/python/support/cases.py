@@ -154,7 +154,7 @@ x[..., j % 6] ; x * w.view(3, 3, 6)[0, j % 3] ; x + w.view(3, 3, 6)[:1, -1 - j %
 x[:, j - 1, j % 6] ; x.permute(1, 2, 0)[j - 1, j % 6] ; x.permute(1, 2, 0)[j - 1, : j % 6].T
 x.select(2, j % 6) ; x + torch.select(input=w, dim=-2, index=j) ; g[:, j % 2, j - 1, k - 1]
 x * w[j - 1, k % 6] ; x * w[None][:, :4, j % 6].sum()
-x + w.T.select(1, j - 1) ; x * w[None, j - 2, :1] ; p[:, :1] * p[..., :1]
+x + w.T[None].select(2, j - 1) ; x * w[None, j - 2, :1] ; p[:, :1] * p[..., :1]
 x[:, 0] ; x[:, -1] ; x.select(1, j - 1) ; h(x)[:, :, 1] ; x[:, [1, -1]]
 h(x)[:, :, torch.tensor([[0], [1]])] ; x.narrow(1, -2, 2) ; x - x[:, :1] ; x[:, :1].squeeze(1)
 torch.masked.median(x, 1, mask=x > x[:, :1] - 1)

@@ -37,7 +37,8 @@ Tensor with_batch_at(const Tensor& x, BatchPosition position) {
                                                                       : as_uniform(x);
 }
 
-Alignment::Alignment(std::string_view op, at::TensorList operands, int64_t fixed) : op_(op) {
+Alignment::Alignment(std::string_view op, at::TensorList operands, int64_t fixed, bool compares)
+    : op_(op) {
   for (const Tensor& operand : operands) {
     rank_ = std::max(rank_, operand.dim());
   }
@@ -65,39 +66,27 @@ Alignment::Alignment(std::string_view op, at::TensorList operands, int64_t fixed
     model = model == nullptr || !own.is_hidden() ? &operand : model;
   }
   if (position_.is_hidden() && Scope::current() == nullptr) {
-    guess(operands, fixed);
+    guess(operands, fixed, compares);
   }
 }
 
-void Alignment::guess(at::TensorList operands, int64_t fixed) {
+void Alignment::guess(at::TensorList operands, int64_t fixed, bool compares) {
   SymShape sizes(std::max<int64_t>(rank_ - fixed, 0), SymInt(1));
   std::vector<bool> taken(sizes.size());   // by a hidden operand
   std::vector<bool> reached(sizes.size()); // by a dense one
-  bool all_uniform = true;
-  bool all_counts = true;
   for (const Tensor& operand : operands) {
-    all_uniform = all_uniform && (!is_jagged(operand) || position_of(operand).is_uniform());
     for (int64_t d = rank_ - operand.dim(); d < std::ssize(sizes); ++d) {
       const SymInt size = size_among(operand, d, rank_);
       reached[d] = reached[d] || !is_jagged(operand);
       if (!taken[d] && !is_number(size, 1)) {
         sizes[d] = size;
         taken[d] = is_jagged(operand);
-        all_counts = all_counts && (taken[d] || at::isIntegralType(operand.scalar_type(), true));
       }
     }
   }
   const auto is_new = [&](int64_t d) { return reached[d] && !taken[d]; };
-  // After the ragged dim, integers are lengths, and floats are the frequencies of a position code.
   position_ =
-      guess_position(sizes, batch_, [&](int64_t d) { return is_new(d) && (d == 0 || all_counts); });
-  // The result could be a dense (features, batch), and nothing later would tell.
-  for (int64_t d = 1; all_uniform && position_.is_hidden() && d < std::ssize(sizes); ++d) {
-    TORCH_CHECK(!is_new(d) || !is_number(sizes[d], batch_), op_,
-                ": one operand has a value for each of ", batch_,
-                " sequences, and it is unclear whether dim ", d,
-                " of the other is the batch. Put the batch in dim 0");
-  }
+      guess_position(sizes, batch_, [&](int64_t d) { return is_new(d) && (d == 0 || compares); });
 }
 
 Tensor Alignment::operand(const Tensor& tensor) const {
@@ -149,8 +138,9 @@ Tensor as_batch_if_it_fits(std::string_view op, const Tensor& result, at::Tensor
   const auto is_new = [&](int64_t d) {
     return d == 0 && std::ranges::none_of(operands, [&](const Tensor& operand) {
              return is_jagged(operand) &&
-                    std::ranges::any_of(operand.sym_sizes(),
-                                        [&](const SymInt& size) { return is_number(size, batch); });
+                    std::ranges::any_of(operand.sym_sizes(), [&](const SymInt& size) {
+                      return is_number(size, result.sym_size(0));
+                    });
            });
   };
   const BatchPosition position = guess_position(result.sym_sizes(), batch, is_new);

@@ -21,8 +21,9 @@ class Alignment {
   Alignment(std::string_view op, int64_t rank, BatchPosition position, SymInt batch)
       : op_(op), rank_(rank), position_(position), batch_(std::move(batch)) {}
   // At least one operand is jagged. If no jagged operand shows a batch dim, a dim of a dense
-  // operand may be taken as the batch, except for its last `fixed` dims.
-  Alignment(std::string_view op, at::TensorList operands, int64_t fixed = 0);
+  // operand may be taken as the batch, except for its last `fixed` dims. That is dim 0 or, for an
+  // op that `compares`, dim 1 after a ragged one.
+  Alignment(std::string_view op, at::TensorList operands, int64_t fixed = 0, bool compares = false);
 
   int64_t rank() const { return rank_; }
   BatchPosition position() const { return position_; }
@@ -33,7 +34,7 @@ class Alignment {
   Tensor operand(const Tensor& tensor) const;
 
  private:
-  void guess(at::TensorList operands, int64_t fixed);
+  void guess(at::TensorList operands, int64_t fixed, bool compares);
   Tensor own_slices(const Tensor& batched, const Tensor& shown) const;
 
   std::string_view op_;

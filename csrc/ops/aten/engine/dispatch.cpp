@@ -3,6 +3,7 @@
 
 #include "ops/aten/engine/fallback.h"
 #include "ops/aten/engine/forms.h"
+#include "ops/aten/engine/marked.h"
 #include "ops/aten/engine/on_stored_values.h"
 #include "ops/aten/engine/registry.h"
 #include "ops/aten/engine/run_aligned.h"
@@ -50,7 +51,8 @@ bool is_plain(const Call& call) {
 Usage usage_of(const Call& call, const Facts& facts) {
   Usage usage{.is_query = facts.handling == Handling::Query,
               .returns_view = call.returns_view(),
-              .is_random = call.op().hasTag(at::Tag::nondeterministic_seeded)};
+              .is_random = call.op().hasTag(at::Tag::nondeterministic_seeded),
+              .name = call.name()};
   for (size_t i = 0; const c10::Argument& argument : call.schema().arguments()) {
     usage.written[i] = call.writes(i);
     usage.templates[i++] = is_listed(argument.name(), facts.templates);
@@ -216,8 +218,15 @@ void run_op(const OperatorHandle& op, const Entry* entry, Stack* stack) {
     if (Scope::current() != nullptr) {
       return run_in_scope(call, entry);
     }
-    std::optional<Results> results = is_in_rule() ? std::nullopt : run_for_a_scope(call);
-    return results ? *std::move(results) : run_or_fall_back(call, entry);
+    if (is_in_rule()) {
+      return run_or_fall_back(call, entry);
+    }
+    if (std::optional<Results> results = run_for_a_scope(call)) {
+      return *std::move(results);
+    }
+    Results results = run_or_fall_back(call, entry);
+    const bool is_view = entry != nullptr && call.returns_view() && is_jagged(call[0]);
+    return is_view ? with_marks(std::move(results), call, entry->rule->facts) : results;
   });
 }
 
@@ -246,7 +255,7 @@ bool serves_itself(const OperatorHandle& op) {
                                op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd));
 }
 
-void serve(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+void serve_unmarked(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   if (const Scope* scope = Scope::watching()) {
     return scope->watcher.load()->serve(op, stack);
   }
@@ -262,6 +271,20 @@ void serve(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
     return op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kRuleKey), stack);
   }
   run_op(op, entry, stack);
+}
+
+void serve(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+  if (!has_marked_argument(op, *stack)) {
+    return serve_unmarked(op, keys, stack);
+  }
+  Call::serve(op, stack, [&](Call& call) {
+    return run_marked(call, [&](Call& plain) {
+      Results results;
+      results.swap(plain.arguments());
+      serve_unmarked(op, keys, &results);
+      return results;
+    });
+  });
 }
 
 } // namespace

@@ -60,10 +60,11 @@ RecordedStep::RecordedStep(Computation compute, Stack arguments, const Usage& us
       }
       operand.version = version_of(tensor);
       operand.requires_grad = tensor.requires_grad();
-      if (const Tensor& all = stored(tensor); !is_opaque(all) && !is_watched() &&
-                                              !all.unsafeGetTensorImpl()->is_wrapped_number() &&
-                                              all.numel() <= kMostElementsKept) {
-        operand.elements = all.clone();
+      if (const Tensor& all = stored(tensor);
+          !is_opaque(all) && !is_watched() && !all.unsafeGetTensorImpl()->is_wrapped_number()) {
+        operand.elements = all.numel() <= kMostElementsKept ? all.clone() : Tensor();
+        // Nothing else shows a change to an inference tensor, so it counts as changed.
+        operand.version = all.is_inference() && !operand.elements.defined() ? -1 : operand.version;
       }
       return tensor;
     });

@@ -32,6 +32,17 @@ struct Facts {
   const char* templates = "";
   // How many last dims the op works on together. The batch must not be among them.
   int64_t (*last_dims)(Call&) = nullptr;
+  // It compares its operands, so that dim 1 after a ragged dim 0 may be the batch, as in a mask.
+  bool compares = false;
+
+  // The rest are for a view op whose result may be dense; see marked.h.
+  // That result holds all the elements in order.
+  bool flattens = false;
+  // Whether dense code would get a view where this result is a copy. Null says that it always does.
+  bool (*views_if_dense)(const Tensor& x, const Tensor& result) = nullptr;
+  // Writes a value where the call finds its result in x, at less than the cost of all of x, if it
+  // can.
+  bool (*put)(Call&, const Tensor& x, const Tensor& value) = nullptr;
 };
 
 template <int64_t kCount>

@@ -153,7 +153,8 @@ Results run_broadcasting(Call& call, const Facts& facts, RuleFunction function, 
   const bool takes_dims = *facts.dims != 0;
   const int64_t last_dims = facts.last_dims != nullptr ? facts.last_dims(call) : 0;
   const Alignment alignment(call.name(), roles.operands,
-                            takes_dims ? std::numeric_limits<int>::max() : last_dims);
+                            takes_dims ? std::numeric_limits<int>::max() : last_dims,
+                            facts.compares);
   const BatchPosition position = alignment.position();
   const bool any_hidden = std::ranges::any_of(roles.operands, has_hidden_batch);
   if (position.is_first() && !any_hidden) {

@@ -23,6 +23,7 @@ std::mutex tapes_mutex;
 struct Attempt {
   bool may_guess = true;
   bool guessed = false;
+  int64_t open_size = 0; // see JaggedImpl::open_size
 };
 thread_local Attempt* attempt = nullptr;
 
@@ -216,7 +217,9 @@ Tensor checked_current(const Tensor& x) {
 // What the operands of a computation say about its guesses.
 struct Survey {
   std::vector<TapePtr> tapes; // the tape of the operand with the fewest dims first
-  bool must_decide = false;
+  std::vector<TapePtr> written;
+  bool meets_batch = false;
+  bool must_decide = false; // it meets a real batch, or writes to a tensor that is on no tape
 
   Survey(const Stack& arguments, const Usage& usage) {
     std::vector<std::pair<int64_t, TapePtr>> ranked;
@@ -226,10 +229,11 @@ struct Survey {
           return;
         }
         if (TapePtr tape = tape_of(tensor)) {
+          written.insert(written.end(), usage.written[i] ? 1 : 0, tape);
           ranked.emplace_back(tensor.dim(), std::move(tape));
         } else {
-          must_decide =
-              must_decide || usage.written[i] || (is_jagged(tensor) && !has_hidden_batch(tensor));
+          meets_batch = meets_batch || (is_jagged(tensor) && !has_hidden_batch(tensor));
+          must_decide = must_decide || meets_batch || usage.written[i];
         }
       });
     }
@@ -244,7 +248,7 @@ struct Survey {
 
 struct Outcome {
   Results results;
-  bool guessed; // whether they rest on a new guess
+  Attempt attempt;
 };
 
 // Tries the stored reading, and then the hidden one of more and more tapes. It changes `arguments`
@@ -253,7 +257,7 @@ Outcome run_either(Stack& arguments, const Usage& usage, const Computation& comp
   const auto run = [&](const Stack& given) {
     Attempt state;
     Results results = run_attempt(state, [&] { return compute(given); });
-    return Outcome{std::move(results), state.guessed};
+    return Outcome{std::move(results), state};
   };
   try {
     return run(arguments);
@@ -269,9 +273,11 @@ Outcome run_either(Stack& arguments, const Usage& usage, const Computation& comp
           return found != made.end() ? found->second : x;
         });
         Outcome outcome = run(others);
-        if (survey.must_decide || usage.written.any()) {
+        if (usage.written.any()) {
           for (const TapePtr& tape : std::span(survey.tapes).first(count)) {
-            close(tape, made);
+            if (std::ranges::count(survey.written, tape) > 0) {
+              close(tape, made);
+            }
           }
         } else if (usage.returns_view) {
           outcome.results = std::move(outcome.results).map([](const Tensor& x) {
@@ -304,7 +310,52 @@ bool can_wait(const Results& results, const Stack& arguments, const Usage& usage
   return !dense || (single && !usage.returns_view);
 }
 
+// With the batch's size in the open dim, an op whose choice cannot wait would take that dim for the
+// batch. So that a program has one meaning, such an op raises for any other size.
+void pass_on_open_size(const Results& results, const Stack& arguments, const Usage& usage,
+                       int64_t size) {
+  Tensor model;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    visit_tensors(arguments[i], [&](const Tensor& x) {
+      if (!usage.templates[i] && is_jagged(x) && impl_of(x).open_size() != 0) {
+        model = x;
+        size = impl_of(x).open_size();
+      }
+    });
+  }
+  const auto has_size = [&](const Tensor& x) {
+    return std::ranges::any_of(x.sym_sizes(),
+                               [&](const SymInt& own) { return is_number(own, size); });
+  };
+  bool waits = true;
+  for (const IValue& result :
+       size != 0 ? std::span<const IValue>(results) : std::span<const IValue>()) {
+    waits = waits && (result.isTensor() || result.isTensorList());
+    visit_tensors(result, [&](const Tensor& x) {
+      waits = waits && is_jagged(x) && !position_of(x).is_uniform();
+      // An op that sums over the dim, or divides it, would not have worked on a batch.
+      const bool is_gone =
+          waits && model.defined() && x.dim() != model.dim() && has_size(model) && !has_size(x);
+      waits = waits && !(is_gone && usage.returns_view && x.dim() < model.dim());
+      if (waits && !is_gone) {
+        impl_of(x).set_open_size(size);
+      }
+    });
+  }
+  if (!waits) {
+    refuse_open_size(usage.name, size);
+  }
+}
+
 } // namespace
+
+void refuse_open_size(std::string_view op, const SymInt& size) {
+  TORCH_CHECK(
+      false, op, ": a dim of size ", size,
+      " meets a ragged size where the batch could be. It would be taken for the batch if it "
+      "had the batch's size, so it must have that size or 1. If it is not the batch, put a "
+      "dim of size 1 before it, as in t[None], or use torch_jagged.batched");
+}
 
 bool is_in_doubt(const Tensor& x) {
   return member_of(x) != nullptr && member_of(x)->in_doubt;
@@ -317,13 +368,16 @@ Results with_either_reading(Stack arguments, const Usage& usage, const Computati
   }
   replace_arguments(arguments, checked_current);
   RandomState before = usage.is_random ? random_state(arguments) : RandomState();
-  const auto [results, guessed] = run_either(arguments, usage, compute);
+  const auto [results, state] = run_either(arguments, usage, compute);
   const Survey survey(arguments, usage);
-  if (!guessed && survey.tapes.empty()) {
+  if (!survey.meets_batch) {
+    pass_on_open_size(results, arguments, usage, state.open_size);
+  }
+  if (!state.guessed && survey.tapes.empty()) {
     return results;
   }
   if (survey.must_decide || !can_wait(results, arguments, usage)) {
-    std::ranges::for_each(survey.tapes, [](const TapePtr& tape) { close(tape); });
+    std::ranges::for_each(survey.written, [](const TapePtr& tape) { close(tape); });
   } else {
     const auto id_of = [](const Tensor& x) { return tape_of(x) ? member_of(x)->id : kNoId; };
     append({compute, arguments, usage, id_of, std::move(before)}, results, survey.tapes, arguments);
@@ -345,6 +399,11 @@ BatchPosition guess_position(SymIntArrayRef sizes, const SymInt& batch,
       }
       return BatchPosition::at(d);
     }
+  }
+  if (const int64_t d = sizes.empty() || !is_ragged(sizes[0]) ? 0 : 1;
+      attempt != nullptr && d < std::ssize(sizes) && is_new(d) && !is_ragged(sizes[d])) {
+    const int64_t size = sizes[d].maybe_as_int().value_or(1);
+    attempt->open_size = size > 1 ? size : attempt->open_size;
   }
   return BatchPosition::hidden();
 }

@@ -4,8 +4,9 @@
 // the batch, which is the cheaper and the likelier reading, and the ops on it are recorded. If an
 // op later fails, the record is run again with the batch dim hidden, and the op is tried on that.
 //
-// Only a real batch among the operands, or a write, says which reading is meant. A dense result
-// also makes the guess final, since the user can see the guess in that result.
+// Each op chooses for itself, so that an unused result changes no later one. Only a write to the
+// tensor makes the choice final. An op with a dense result cannot wait, and takes the dim for the
+// batch. It therefore raises for torch.ones(5, j), which would otherwise mean something else.
 #pragma once
 
 #include "ops/aten/engine/call.h"
@@ -22,6 +23,7 @@ struct Usage {
   bool is_query = false; // the answer is the same under both readings
   bool returns_view = false;
   bool is_random = false;
+  std::string_view name = "an op";
 };
 
 // It may be kept and run again later, so it must own what it captures.
@@ -29,6 +31,9 @@ using Computation = std::function<Results(torch::jit::Stack)>;
 
 Results with_either_reading(torch::jit::Stack arguments, const Usage& usage,
                             const Computation& compute);
+
+// For an op that cannot wait, and a dim in the batch's place that has neither its size nor 1.
+[[noreturn]] void refuse_open_size(std::string_view op, const SymInt& size);
 
 // Whether ops on this jagged tensor must go through with_either_reading.
 bool is_in_doubt(const Tensor& x);

@@ -1,6 +1,9 @@
 #include "ops/aten/engine/write.h"
 
 #include "core/layout/ragged_size.h"
+#include "core/tensor/marks.h"
+
+#include <torch/csrc/autograd/graph_task.h>
 
 namespace jagged {
 
@@ -8,6 +11,7 @@ namespace jagged {
 // memory, so a loop such as x = x[:, 1:] keeps only the root and the latest slice.
 struct Path {
   Selector select;
+  Putter put;
   std::weak_ptr<Origin> source; // if that is a copy
   std::shared_ptr<Path> before; // how that copy was made
 
@@ -22,19 +26,48 @@ struct Path {
   }
 };
 
+namespace {
+
+// Here a Jagged with no raggedness stands for a dense tensor.
+Tensor as_tensor(const Jagged& x) {
+  return x.structure.raggedness ? wrap(x) : x.values;
+}
+
+Tensor values_like(const Tensor& x, const Structure& structure) {
+  return structure.raggedness ? values_as("assignment", unwrap(x), structure) : x;
+}
+
+// It grows with each of our writes to the tensor's memory, and with those to some other memory. A
+// version counter misses writes in inference mode and through `data`.
+std::atomic<uint32_t>& write_count(const Tensor& x) {
+  static std::array<std::atomic<uint32_t>, 1021> counts;
+  const auto address =
+      reinterpret_cast<uintptr_t>(x.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  return counts[address % counts.size()];
+}
+
+} // namespace
+
 // Shared by a copy and all its views.
 struct Origin {
   const char* read_only_maker = nullptr;
   Jagged contents; // the whole copy, without autograd history
+  // The whole copy with its history. A jagged one holds this origin, and a dense one is held by it.
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> variable{
       Tensor().getIntrusivePtr()};
+  Tensor dense;
+  bool records_gradients = at::GradMode::is_enabled();
   std::shared_ptr<Path> path;
   Tensor root;
-  int64_t root_version = 0; // when the copy last matched it
+  std::atomic<int64_t> root_version = 0, root_writes = 0; // when the copy last matched it
 
   Tensor whole() const {
     const Tensor alive(variable.lock());
-    return alive.defined() ? alive : wrap(contents);
+    return alive.defined() ? alive : as_tensor(contents);
+  }
+  void matches_root() {
+    root_version = version_of(root);
+    root_writes = write_count(root);
   }
 };
 
@@ -58,6 +91,10 @@ void put_elements(const Tensor& values, Tensor ids, const Tensor& value, bool ac
 
 // write_into, without a look at the origin.
 void write_here(const Tensor& target, c10::function_ref<void(const Jagged&)> body) {
+  ++write_count(target);
+  if (!is_jagged(target)) {
+    return body({target, {}});
+  }
   Jagged view = unwrap_view(target);
   if (!view.raggedness().has_holes()) {
     return body(view);
@@ -73,7 +110,7 @@ void put_selected(const Jagged& target, const Selector& select, const Tensor& va
                   bool accumulate) {
   const Tensor all = iota(target.values.sym_numel(), target.values.device())
                          .view_symint(target.values.sym_sizes());
-  const Tensor ids = select(wrap({all, target.structure}));
+  const Tensor ids = select(as_tensor({all, target.structure}));
   const Tensor fitted = is_jagged(ids) || is_jagged(value)
                             ? at::empty_like(ids, target.values.scalar_type()).copy_(value)
                             : value.clone();
@@ -106,15 +143,16 @@ void for_each_source(const Origin& origin,
 // A version counter misses writes in inference mode and through `data`, so this reads the elements.
 bool holds_same(const Tensor& source, const Selector& select, const Jagged& contents) {
   const at::NoGradGuard no_grad;
-  const Tensor now = values_as("assignment", unwrap(select(source)), contents.structure);
+  const Tensor now = values_like(select(source), contents.structure);
   const Tensor& then = contents.values;
   return now.eq(then).logical_or_(now.ne(now).logical_and_(then.ne(then))).all().item<bool>();
 }
 
 void check_writable(const Origin& origin, const Tensor& target) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      origin.read_only_maker == nullptr || !is_opaque(impl_of(target).values()),
-      "a write to this result of ", origin.read_only_maker, " cannot be traced");
+  TORCH_CHECK_NOT_IMPLEMENTED(origin.read_only_maker == nullptr ||
+                                  !is_opaque(is_jagged(target) ? impl_of(target).values() : target),
+                              "a write to this result of ", origin.read_only_maker,
+                              " cannot be traced");
   TORCH_CHECK(origin.read_only_maker == nullptr, "cannot write in place to this result of ",
               origin.read_only_maker,
               ": it is a copy, so the write would not reach the original. Clone it first");
@@ -139,14 +177,19 @@ void check_writable(const Origin& origin, const Tensor& target) {
 void write_back(Origin& origin, const Tensor& target) {
   const bool detached = origin.root.requires_grad() && !target.requires_grad();
   const at::AutoGradMode mode(at::GradMode::is_enabled() && !detached);
+  const InRule in_rule;
   const Tensor written = origin.whole();
   for_each_source(origin, [&](const Tensor& source, const Selector& select) {
-    write_here(source, [&](const Jagged& rows) { put_selected(rows, select, written, false); });
+    const Path& path = *origin.path;
+    if (path.before || !path.put || !path.put(source, written)) {
+      write_here(source, [&](const Jagged& rows) { put_selected(rows, select, written, false); });
+    }
   });
-  const int64_t before = std::exchange(origin.root_version, version_of(origin.root));
+  const int64_t before = origin.root_version;
+  origin.matches_root();
   for (const Path* step = origin.path.get(); step != nullptr; step = step->before.get()) {
     if (const OriginPtr copy = step->source.lock(); copy && copy->root_version == before) {
-      copy->root_version = origin.root_version;
+      copy->matches_root();
     }
   }
 }
@@ -159,7 +202,7 @@ Selector way_to_view(const Jagged& copy, const JaggedImpl& view) {
           view_strides = listed(view.values().sym_strides()),
           offset = view.values().sym_storage_offset() - copy.values.sym_storage_offset(),
           view_structure = view.structure()](const Tensor& like_copy) {
-    const Tensor values = values_as("assignment", unwrap(like_copy), copy_structure);
+    const Tensor values = values_like(like_copy, copy_structure);
     const Tensor laid_out = values.new_empty_strided_symint(sizes, strides).copy_(values);
     return wrap({laid_out.as_strided_symint(view_sizes, view_strides, offset), view_structure});
   };
@@ -187,6 +230,7 @@ void assign(const Tensor& x, const Selector& select, const Tensor& given, bool a
   }
   if (!accumulate && !is_opaque(impl_of(x).values()) && selected.is_alias_of(x) &&
       (is_jagged(selected) || !impl_of(x).origin())) {
+    ++write_count(x);
     selected.copy_(value);
     return;
   }
@@ -204,6 +248,7 @@ bool assign_position(const Tensor& x, int64_t dim, int64_t index, const Tensor& 
       index < -own.facts().shortest || index >= own.facts().shortest) {
     return false;
   }
+  ++write_count(x);
   const ReplayViews replay;
   const Tensor rows = (index < 0 ? own.starts() + own.lengths() : own.starts()) + index;
   unwrap_view(x).rows().index_put_(c10::List<OptionalTensor>{rows},
@@ -211,7 +256,7 @@ bool assign_position(const Tensor& x, int64_t dim, int64_t index, const Tensor& 
   return true;
 }
 
-Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select) {
+Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select, Putter put) {
   const JaggedImpl& source = impl_of(x);
   const OriginPtr& outer = source.origin();
   if (outer) {
@@ -226,17 +271,63 @@ Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select) {
               rest = std::move(select)](const Tensor& whole) { return rest(way(whole)); };
   }
   auto origin = std::make_shared<Origin>();
-  origin->contents = {impl_of(copy).values(), structure_of(copy)};
+  origin->contents = is_jagged(copy) ? Jagged{impl_of(copy).values(), structure_of(copy)}
+                                     : Jagged{copy.tensor_data(), {}};
+  origin->dense = is_jagged(copy) ? Tensor() : copy;
   origin->variable = decltype(origin->variable)(copy.getIntrusivePtr());
   origin->path = std::make_shared<Path>(std::move(select), outer, outer ? outer->path : nullptr);
+  origin->path->put = std::move(put);
   origin->root = outer ? outer->root : x;
-  origin->root_version = outer ? outer->root_version : version_of(x);
-  impl_of(copy).set_origin(std::move(origin));
-  return copy;
+  origin->root_version = outer ? outer->root_version.load() : version_of(x);
+  origin->root_writes = outer ? outer->root_writes.load() : write_count(x).load();
+  Tensor result = is_jagged(copy) ? copy : unmarked_alias(copy);
+  set_origin(result, std::move(origin));
+  return result;
+}
+
+void bring_up_to_date(const Tensor& x) {
+  const OriginPtr& origin = origin_of(x);
+  if (!origin || origin->read_only_maker != nullptr) {
+    return;
+  }
+  const bool has_new_version = version_of(origin->root) != origin->root_version;
+  const Tensor& memory = origin->contents.values;
+  // The backward pass needs what the forward pass saw.
+  if ((!has_new_version &&
+       (write_count(origin->root) == origin->root_writes || is_opaque(memory))) ||
+      torch::autograd::get_current_graph_task_id() != -1) {
+    return;
+  }
+  const Enter in_rule(nullptr, true);
+  std::optional<c10::InferenceMode> inference;
+  if (memory.is_inference() != c10::InferenceMode::is_enabled()) {
+    inference.emplace(memory.is_inference());
+  }
+  const at::AutoGradMode mode(has_new_version && origin->records_gradients);
+  origin->matches_root();
+  for_each_source(*origin, [&](const Tensor& source, const Selector& select) {
+    if (source.is_same(origin->root)) {
+      const Tensor now = values_like(select(source), origin->contents.structure);
+      if (has_new_version && records_gradient(now)) {
+        write_here(origin->whole(), [&](const Jagged& rows) { rows.values.copy_(now); });
+      } else if (is_opaque(memory) || !memory.equal(now)) {
+        (has_new_version ? memory : memory.variable_data()).copy_(now);
+      }
+    }
+  });
+}
+
+void require_writable(const Tensor& x) {
+  const InRule in_rule;
+  check_writable(*origin_of(x), x);
+}
+
+void pass_on_write(const Tensor& x) {
+  write_back(*origin_of(x), x);
 }
 
 Tensor original_of(const Tensor& x) {
-  return is_jagged(x) && impl_of(x).origin() ? impl_of(x).origin()->root : Tensor();
+  return origin_of(x) ? origin_of(x)->root : Tensor();
 }
 
 bool is_up_to_date(const Tensor& copy) {
@@ -249,7 +340,9 @@ bool is_up_to_date(const Tensor& copy) {
 }
 
 Tensor read_only(const Tensor& copy, const char* made_by) {
-  impl_of(copy).set_origin(std::make_shared<Origin>(Origin{made_by}));
+  const auto origin = std::make_shared<Origin>();
+  origin->read_only_maker = made_by;
+  set_origin(copy, origin);
   return copy;
 }
 

@@ -1,5 +1,5 @@
-// Writing into jagged tensors, also through copies such as x[:, 1:], which dense code expects to be
-// views.
+// Writing into jagged tensors, also through copies such as x[:, ::2] and x[:, 0], which dense code
+// expects to be views.
 #pragma once
 
 #include "core/tensor/wrap.h"
@@ -16,8 +16,15 @@ void assign(const Tensor& x, const Selector& select, const Tensor& value, bool a
 // decoding. If the case needs the general assign(), it does nothing and returns false.
 bool assign_position(const Tensor& x, int64_t dim, int64_t index, const Tensor& value);
 
-// `copy` is select(x), where dense code would get a view. Writes to it are passed on to x.
-Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select);
+// `copy` is select(x), where dense code would get a view. Writes to the result are passed on to x,
+// by `put` if that is given and returns true. The copy may be dense.
+using Putter = std::function<bool(const Tensor& x, const Tensor& value)>;
+Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select, Putter put = {});
+// Before a read: if x is such a copy or a view of one, it takes what was written to the original.
+void bring_up_to_date(const Tensor& x);
+// Before and after a write to a dense x of that kind.
+void require_writable(const Tensor& x);
+void pass_on_write(const Tensor& x);
 // The tensor that writes to x are passed on to. It is undefined if there is none.
 Tensor original_of(const Tensor& x);
 // Whether such a copy is known to hold what its original holds now. It compares the elements.

@@ -106,8 +106,8 @@ Tensor slice_sequences(const Tensor& self, const SymInt& begin, const SymInt& en
     }
     // The last sequence may run on to the end of the values.
     const SymInt stop = end == all->batch() ? all->row_count() : start_of(*all, end);
-    return Raggedness::with_holes(offsets, all->lengths().slice_symint(0, begin, end),
-                                  stop - start);
+    return Raggedness::with_holes(offsets, all->lengths().slice_symint(0, begin, end), stop - start,
+                                  all->is_slice());
   };
   const Structure sliced = structure.map(part);
   const auto values = [](const Tensor& x) { return unwrap_view(x).values; };

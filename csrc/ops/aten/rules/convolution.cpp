@@ -81,6 +81,38 @@ Tensor on_tape(Call& call, Tensor tape, bool transposed) {
                            call["groups"].toSymInt().guard_int(__FILE__, __LINE__));
 }
 
+// For the weights' gradient of a 2-d convolution, oneDNN may compile code for every column. So a
+// long tape runs as a batch of pieces, which overlap by as much as a window needs.
+constexpr int64_t kOutputsOfPiece = 256;
+
+bool suits_pieces(Call& call, const Tensor& tape, const Window& across) {
+  return tape.dim() == 4 && tape.is_cpu() && !is_opaque(tape) && records_gradient(call.tensor(1)) &&
+         across.before == 0 &&
+         (call["padding"].isList() || call["padding"].toStringRef() == "valid") &&
+         tape.size(3) > 8 * kOutputsOfPiece * across.stride + across.span();
+}
+
+Tensor in_pieces(Call& call, const Tensor& tape, const Window& across) {
+  const int64_t outputs = (tape.size(3) - across.span()) / across.stride + 1;
+  const int64_t count = (outputs + kOutputsOfPiece - 1) / kOutputsOfPiece;
+  const int64_t step = kOutputsOfPiece * across.stride,
+                width = step - across.stride + across.span();
+  const Tensor columns =
+      (iota(count, tape.device()).unsqueeze(1) * step + iota(width, tape.device()))
+          .clamp_max(tape.size(3) - 1);
+  const Tensor lines = iota(tape.size(2), tape.device()).unsqueeze(1) * tape.size(3);
+  const Tensor index = columns.unsqueeze(1) + lines;
+  const Tensor cells = tape.squeeze(0).movedim(0, -1).flatten(0, 1);
+  const Tensor pieces = cells.index_select(0, index.flatten()).unflatten(0, index.sizes());
+  const Tensor result =
+      call.on(pieces.movedim(-1, 1)).tensor(); // (count, channels, height, outputs)
+  return result.permute({2, 0, 3, 1})
+      .flatten(1, 2)
+      .narrow(1, 0, outputs)
+      .movedim(-1, 0)
+      .unsqueeze(0);
+}
+
 // The sequences lie on a tape with gaps, so wide that their outputs do not overlap.
 Tensor transposed_along(Call& call, const Jagged& x, Windows windows) {
   const int64_t axis = x.dim() - 2;
@@ -154,8 +186,9 @@ Results convolution(Call& call) {
   }
   return slide(call.name(), x, windows, 0, [&](const Tensor& tape, const Windows& own) {
     set_options(call, own);
-    return suits_product(call, tape, own) ? as_product(call, tape, own)
-                                          : on_tape(call, tape, false);
+    return suits_product(call, tape, own)         ? as_product(call, tape, own)
+           : suits_pieces(call, tape, own.back()) ? in_pieces(call, tape, own.back())
+                                                  : on_tape(call, tape, false);
   });
 }
 

@@ -74,6 +74,10 @@ Tensor size_like(const Tensor& other, SymInt size) {
       Scope::current() == nullptr &&
       (is_jagged(other) ? position_of(other).is_first() && !is_in_doubt(other)
                         : other.dim() > 0 && known_equal(other.sym_size(0), each.sym_size(0)));
+  if (!batch_is_first && Scope::current() == nullptr && !is_jagged(other) && other.dim() > 0 &&
+      other.sym_size(0).maybe_as_int().value_or(1) > 1) {
+    refuse_open_size("arithmetic with a ragged size", other.sym_size(0));
+  }
   return batch_is_first ? as_column(each, other.dim())
                         : with_batch_at(as_column(each, other.dim() + 1), BatchPosition::hidden());
 }

@@ -189,15 +189,16 @@ Results linear(Call& call) {
                                             structure_of(x).ends_in_regular(1, x.dim()) &&
                                             !is_jagged(call[1]) && !is_jagged(call[2])) {
     const Tensor bias = call.tensor("bias");
-    if (const Raggedness& rows = *structure_of(x).raggedness; !rows.opaque() && !rows.has_holes()) {
+    if (const Raggedness& rows = *structure_of(x).raggedness; !rows.opaque()) {
       const Jagged input = unwrap(x);
-      if (linear_kernel_pays(input.values, call.tensor(1), bias)) {
-        const OptionalTensor added = bias.defined() ? OptionalTensor(bias) : std::nullopt;
-        return wrap({prim::linear(input.values, call.tensor(1), added), input.structure});
-      }
+      const OptionalTensor added = bias.defined() ? OptionalTensor(bias) : std::nullopt;
+      return wrap({linear_kernel_pays(input.values, call.tensor(1), bias)
+                       ? prim::linear(input.values, call.tensor(1), added)
+                       : at::linear(input.values, call.tensor(1), added),
+                   input.structure});
     }
-    if (!x.is_cpu() || !structure_of(x).raggedness->opaque() || !bias.defined() ||
-        bias.dim() != 1 || bias.scalar_type() != x.scalar_type() || x.itemsize() < 4) {
+    if (!x.is_cpu() || !bias.defined() || bias.dim() != 1 ||
+        bias.scalar_type() != x.scalar_type() || x.itemsize() < 4) {
       return on_values(call, 1);
     }
     // On the CPU, addmm first copies the bias into every row. A compiler adds it in the next loop

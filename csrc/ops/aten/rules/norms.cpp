@@ -110,12 +110,13 @@ Results batch_norm(Call& call) {
   // Either way the dense op reads the values as they lie.
   const bool as_stored = x.values.is_contiguous_or_false();
   const bool is_image = x.structure.matrix && x.rank() == 4;
-  Results results = call.on(as_stored  ? x.values.unsqueeze(0)
+  // The dense backward pass misreads some gradients of shape (1, channels, cells, 1).
+  Results results = call.on(as_stored  ? x.values.flatten(1).unsqueeze(0)
                             : is_image ? x.rows().squeeze(2)
                                        : x.rows());
   const Tensor first = results.tensor();
   results[0] = as_stored
-                   ? wrap({first.squeeze(0), x.structure})
+                   ? wrap({first.view_symint(x.values.sym_sizes()), x.structure})
                    : wrap(Jagged::from_rows(is_image ? first.unsqueeze(2) : first, x.structure));
   return results;
 }

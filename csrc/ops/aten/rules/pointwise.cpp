@@ -34,7 +34,12 @@ Results pointwise(Call& call) {
     return in_place(call);
   }
   const Broadcast broadcast(call.name(), operands_of(call));
-  call.map_tensors([&](const Tensor& operand) { return broadcast.values(operand); });
+  std::pair<Tensor, Tensor> last; // so that x * x packs a slice once
+  call.map_tensors([&](const Tensor& operand) {
+    last = operand.is_same(last.first) ? last : std::pair(operand, broadcast.values(operand));
+    return last.second;
+  });
+  last = {};
   Results results = call.finish();
   for (IValue& result : results) {
     // A loss that has been reduced is a scalar, and stays dense.
@@ -151,12 +156,12 @@ const RuleTable kRules(
          "arcsin arcsinh arctan arctan2 arctanh "
          "bernoulli bernoulli_ binomial cauchy_ complex copy_ copysign_ divide dropout_ "
          "alpha_dropout alpha_dropout_ eq_ exponential_ fill fill_ fix "
-         "floor_divide floor_divide_ gcd_ ge_ gelu_ geometric_ greater greater_equal gt_ hardswish "
-         "hardswish_ isclose isreal lcm_ le_ less less_equal "
+         "floor_divide floor_divide_ gcd_ ge_ gelu_ geometric_ gt_ hardswish "
+         "hardswish_ isclose isreal lcm_ le_ "
          "_conj_physical leaky_relu "
          "log_normal_ log_sigmoid lt_ masked_fill masked_fill_ max.other min.other mish_ multiply "
          "native_dropout ne_ negative normal normal_ "
-         "not_equal poisson polar _prelu_kernel random_ relu6_ rrelu_ rsub subtract threshold_ "
+         "poisson polar _prelu_kernel random_ relu6_ rrelu_ rsub subtract threshold_ "
          "true_divide true_divide_ uniform_ "
          "where.self where.Scalar where.ScalarOther where.ScalarSelf xlogy_ zero zero_ "
          "special_digamma special_erf special_erfc special_erfinv special_exp2 special_expit "
@@ -171,6 +176,10 @@ const RuleTable kRules(
          "kl_div l1_loss margin_ranking_loss mse_loss "
          "poisson_nll_loss smooth_l1_loss soft_margin_loss allclose dist",
          pointwise, "D", kElementwise},
+        {"eq ne lt le gt ge greater greater_equal less less_equal not_equal",
+         pointwise,
+         "D",
+         {.handling = Handling::Aligned, .compares = true}},
         {"add.Tensor", accumulating<arithmetic<prim::add, true>>, "D", kElementwise},
         {"add_.Tensor", accumulating<in_place>, "D", kElementwise},
         {"sub.Tensor", arithmetic<prim::sub, false>, "D", kElementwise},

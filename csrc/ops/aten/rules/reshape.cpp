@@ -7,6 +7,8 @@
 #include "ops/aten/engine/write.h"
 #include "ops/aten/helpers/along.h"
 
+#include <ATen/TensorUtils.h>
+
 namespace jagged {
 namespace {
 
@@ -281,6 +283,29 @@ Tensor reshaped_in_turn(const Tensor& self, const Groups& to) {
   return join_sequences("reshape", sequences, ragged);
 }
 
+// Whether dense code would get a view where a reshape of x has had to copy, as it must for holes
+// and for dims before the ragged one. That depends on the strides of the rows alone.
+bool views_if_dense(const Tensor& x, const Tensor& result) {
+  const Tensor& values = impl_of(x).values();
+  if (values.is_contiguous_or_false()) {
+    return true;
+  }
+  const Structure& structure = structure_of(x);
+  if (is_jagged(result) || is_opaque(values) || structure.matrix || structure.dim != 1 ||
+      result.dim() == 0) {
+    return false;
+  }
+  const at::IntArrayRef inner = result.sizes().slice(1);
+  const int64_t count = c10::multiply_integers(inner);
+  if (count == 0 || values.numel() % count != 0) {
+    return false;
+  }
+  std::vector<int64_t> sizes{values.numel() / count};
+  sizes.insert(sizes.end(), inner.begin(), inner.end());
+  return at::detail::computeStride(values.sizes(), values.strides(), at::IntArrayRef(sizes))
+      .has_value();
+}
+
 Tensor reshaped(const Tensor& self, SymIntArrayRef given, bool must_view) {
   TORCH_CHECK(std::ranges::count_if(given, is_inferred) <= 1,
               "reshape: only one size may be -1, but got ", given);
@@ -337,19 +362,23 @@ Tensor reshaped(const Tensor& self, SymIntArrayRef given, bool must_view) {
     return must_view || values.is_alias_of(x.values) ? view_of(self, {values, to.structure})
                                                      : wrap_view({values, to.structure});
   }
-  const Selector again = [all = sizes.vec()](const Tensor& other) {
-    return reshaped(other, all, false);
+  const auto as_view = [&](const Tensor& copy) {
+    return must_view || views_if_dense(self, copy)
+               ? in_place_of_view(copy, self,
+                                  [all = sizes.vec()](const Tensor& other) {
+                                    return reshaped(other, all, false);
+                                  })
+               : copy;
   };
   if (same_batch && !x.raggedness().opaque() && x.batch() > 0 &&
       !(known_equal(from.between(), 1) && known_equal(to.between(), 1))) {
-    return in_place_of_view(reshaped_in_turn(self, to), self, again);
+    return as_view(reshaped_in_turn(self, to));
   }
   Groups packed{to.structure.packed(), to.values};
   packed.values[to.structure.dim - 1] = packed.raggedness().row_count();
   const Tensor values = arranged(elements(x), packed);
-  return values.is_alias_of(x.values)
-             ? view_of(self, {values, packed.structure})
-             : in_place_of_view(wrap({values, packed.structure}), self, again);
+  return values.is_alias_of(x.values) ? view_of(self, {values, packed.structure})
+                                      : as_view(wrap({values, packed.structure}));
 }
 
 // The dim of the new sizes that has the batch's size, and as many elements before and after it as
@@ -550,14 +579,18 @@ Results ravel(Call& call) {
   return call.tensor().reshape(-1);
 }
 
+constexpr Facts kViews{.handling = Handling::Own, .flattens = true};
+constexpr Facts kReshapes{
+    .handling = Handling::Own, .flattens = true, .views_if_dense = views_if_dense};
+
 const RuleTable kRules("Reshaping", {
-                                        {"view. _unsafe_view", reshape<true>, "KVV", kOwn},
-                                        {"reshape", reshape<false>, "KVV", kOwn},
-                                        {"view_as", reshape_as<true>, "KVV", kOwn},
-                                        {"reshape_as", reshape_as<false>, "KVV", kOwn},
-                                        {"flatten", flatten, "KVV", kOwn},
+                                        {"view. _unsafe_view", reshape<true>, "KVV", kViews},
+                                        {"reshape", reshape<false>, "KVV", kReshapes},
+                                        {"view_as", reshape_as<true>, "KVV", kViews},
+                                        {"reshape_as", reshape_as<false>, "KVV", kReshapes},
+                                        {"flatten", flatten, "KVV", kReshapes},
                                         {"unflatten", unflatten, "KVV", kOwn},
-                                        {"ravel", ravel, "V", kOwn},
+                                        {"ravel", ravel, "V", kReshapes},
                                     });
 
 } // namespace

@@ -81,21 +81,45 @@ Results glu(Call& call, const Tensor& x, int64_t dim) {
   return halves.front() * halves.back().sigmoid();
 }
 
-// Along the ragged dim of the operands or, if both are dense, along dim 1.
-Tensor recur_aligned(const Tensor& given_a, const Tensor& given_b, bool reverse) {
+// A batch that was made from samples of one shape may be ragged in another dim than its steps.
+Tensor with_ragged_steps(const char* op, const Tensor& x, int64_t dim) {
+  if (!is_jagged(x)) {
+    return x;
+  }
+  const Structure& structure = structure_of(x);
+  if (structure.matrix || structure.dim == dim) {
+    return x;
+  }
+  const SymInt length = structure.raggedness->longest();
+  structure.raggedness->require_length(
+      op, length,
+      c10::str("dim= must name the steps, but it names a regular dim of shape ", x.sym_sizes()));
+  return make_regular(unwrap(x), structure.dim, length);
+}
+
+Tensor recur_aligned(const Tensor& given_a, const Tensor& given_b, int64_t given_dim,
+                     bool reverse) {
   constexpr const char* kOp = "recurrence";
+  const int64_t rank = std::max(given_a.dim(), given_b.dim());
   if (!is_jagged(given_a) && !is_jagged(given_b)) {
     const Tensor b = at::broadcast_tensors({given_a, given_b})[1];
-    TORCH_CHECK(b.dim() >= 2, kOp,
-                ": dense operands must have shape (batch, length, ...), but got ", b.sym_sizes());
-    const Tensor ragged = wrap(make_ragged(kOp, b, 1, b.sym_size(0)));
-    return make_regular(unwrap(recur_aligned(given_a, ragged, reverse)), 1, b.sym_size(1));
+    const int64_t dim = rank < 2 ? 0 : c10::maybe_wrap_dim(given_dim, rank);
+    TORCH_CHECK(dim > 0, kOp,
+                ": dense operands must have a batch dim and then their steps, but got dim ",
+                given_dim, " of shape ", b.sym_sizes());
+    const Tensor ragged = wrap(make_ragged(kOp, b, dim, b.sym_size(0)));
+    return make_regular(unwrap(recur_aligned(given_a, ragged, dim, reverse)), dim, b.sym_size(dim));
   }
   const Alignment alignment(kOp, {given_a, given_b});
-  const std::array operands{alignment.operand(given_a), alignment.operand(given_b)};
-  TORCH_CHECK(is_jagged(operands[0]) || is_jagged(operands[1]), kOp,
-              ": expected a ragged dim, but got shapes ", given_a.sym_sizes(), " and ",
-              given_b.sym_sizes());
+  const int64_t dim = alignment.position().stored_dim(c10::maybe_wrap_dim(given_dim, rank));
+  TORCH_CHECK(dim > 0, kOp, ": the steps cannot be in the batch dim, ", given_dim,
+              ". Name their dim with dim=");
+  const std::array operands{with_ragged_steps(kOp, alignment.operand(given_a), dim),
+                            with_ragged_steps(kOp, alignment.operand(given_b), dim)};
+  if (!is_jagged(operands[0]) && !is_jagged(operands[1])) {
+    return with_batch_at(recur_aligned(operands[0], operands[1], dim, reverse),
+                         alignment.position());
+  }
   const Broadcast broadcast(kOp, operands);
   const Structure& structure = broadcast.structure();
   TORCH_CHECK(!structure.matrix, kOp, ": expected one ragged dim, but got shapes ",
@@ -111,10 +135,10 @@ Tensor recur_aligned(const Tensor& given_a, const Tensor& given_b, bool reverse)
   return with_batch_at(wrap(Jagged::from_rows(rows, structure)), alignment.position());
 }
 
-Tensor recur(const Tensor& a, const Tensor& b, bool reverse) {
+Tensor recur(const Tensor& a, const Tensor& b, int64_t dim, bool reverse) {
   return with_either_reading({a, b}, {},
-                             [reverse](const torch::jit::Stack& given) {
-                               return recur_aligned(given[0].toTensor(), given[1].toTensor(),
+                             [dim, reverse](const torch::jit::Stack& given) {
+                               return recur_aligned(given[0].toTensor(), given[1].toTensor(), dim,
                                                     reverse);
                              })
       .tensor();
@@ -140,7 +164,7 @@ const RuleTable kRules("Softmax, scans and sorts",
 } // namespace
 
 TORCH_LIBRARY_FRAGMENT(jagged, m) {
-  define_like_rule(m, "_recur(Tensor a, Tensor b, bool reverse) -> Tensor", recur);
+  define_like_rule(m, "_recur(Tensor a, Tensor b, int dim, bool reverse) -> Tensor", recur);
 }
 
 } // namespace jagged

@@ -55,6 +55,14 @@ Selector range_selector(int64_t dim, const Tensor& firsts, const Tensor& counts,
 
 Tensor ragged_range(const Tensor& x, int64_t dim, const Tensor& firsts, const Tensor& counts,
                     const SymInt& step = 1) {
+  if (known_equal(step, 1) && !structure_of(x).matrix) {
+    const Jagged all = unwrap_view(x);
+    const Tensor starts = derived(all.offsets(), firsts, [](const Tensor& own, const Tensor& more) {
+      return own + at::cat({more, more.new_zeros({1})});
+    });
+    return view_of(x, {all.values, all.structure.with(Raggedness::with_holes(
+                                       starts, counts, all.raggedness().row_count(), true))});
+  }
   const Selector select = range_selector(dim, firsts, counts, step);
   return in_place_of_view(select(x), x, select);
 }
@@ -85,11 +93,12 @@ Results slice_ragged(Call& call, const Tensor& x, int64_t dim) {
   if (to_end && !is_ragged(start) && known_equal(start, 0) && known_equal(step, 1)) {
     return x.alias();
   }
-  const Tensor firsts = clamped(start, own->lengths());
-  const Tensor counts = derived(own->lengths(), [&](const Tensor& lengths) {
-    const Tensor begins = lengths.is_same(own->lengths()) ? firsts : clamped(start, lengths);
-    return counts_between(begins, to_end ? lengths : clamped(*end, lengths), step);
-  });
+  const Tensor firsts =
+      derived(own->lengths(), [&](const Tensor& each) { return clamped(start, each); });
+  const Tensor counts =
+      derived(own->lengths(), firsts, [&](const Tensor& lengths, const Tensor& begins) {
+        return counts_between(begins, to_end ? lengths : clamped(*end, lengths), step);
+      });
   return ragged_range(x, dim, firsts, counts, step);
 }
 
@@ -216,6 +225,11 @@ Results select_ragged(Call& call, const Tensor& x, int64_t dim) {
                            : result;
 }
 
+bool put_position(Call& call, const Tensor& x, const Tensor& value) {
+  const std::optional<int64_t> index = call["index"].toSymInt().maybe_as_int();
+  return index && assign_position(x, call.dim(x.dim()), *index, value);
+}
+
 Results select_batch(Call& call, const Tensor& x, int64_t) {
   return sequence_at(x, call["index"].toSymInt());
 }
@@ -294,8 +308,8 @@ Results split_ragged(Call& call, const Tensor& x, int64_t dim) {
   std::vector<Tensor> pieces =
       at_once ? copy_pieces(x, dim, firsts, counts) : std::vector<Tensor>(sizes.size());
   for (size_t i = 0; i < pieces.size(); ++i) {
-    const Selector select = range_selector(dim, firsts[i], counts[i]);
-    pieces[i] = in_place_of_view(at_once ? pieces[i] : select(x), x, select);
+    pieces[i] = at_once ? in_place_of_view(pieces[i], x, range_selector(dim, firsts[i], counts[i]))
+                        : ragged_range(x, dim, firsts[i], counts[i]);
   }
   return pieces;
 }
@@ -408,17 +422,20 @@ Results select_backward(Call& call) {
 const RuleTable kRules(
     "Slicing",
     {
-        {"select.int", by_dim<select_ragged, select_batch, regular_view>, "VKV", kDropsDim},
-        {"slice.Tensor", by_dim<slice_ragged, slice_batch, slice_regular>, "VKV", kAlongDim},
-        {"narrow.", by_dim<narrow_ragged, narrow_batch, regular_view>, "VKV", kAlongDim},
-        {"narrow.Tensor", narrow_from_tensor, "VKV", kOwn},
+        {"select.int",
+         by_dim<select_ragged, select_batch, regular_view>,
+         "VKV",
+         {.handling = Handling::Aligned, .dims = "dim", .drops_dims = true, .put = put_position}},
+        {"slice.Tensor", by_dim<slice_ragged, slice_batch, slice_regular>, "VVV", kAlongDim},
+        {"narrow.", by_dim<narrow_ragged, narrow_batch, regular_view>, "VVV", kAlongDim},
+        {"narrow.Tensor", narrow_from_tensor, "VVV", kOwn},
         {"split split_with_sizes unsafe_split unsafe_split_with_sizes",
-         by_dim<split_ragged<false>, split_batch, regular_view>, "VKV", kAlongDim},
-        {"chunk unsafe_chunk", by_dim<split_ragged<true>, split_batch, regular_view>, "VKV",
+         by_dim<split_ragged<false>, split_batch, regular_view>, "VVV", kAlongDim},
+        {"chunk unsafe_chunk", by_dim<split_ragged<true>, split_batch, regular_view>, "VVV",
          kAlongDim},
         {"tensor_split.sections tensor_split.indices",
-         by_dim<tensor_split_ragged, tensor_split_batch, regular_view>, "VKV", kAlongDim},
-        {"tensor_split.tensor_indices_or_sections", decompose, "VKV", kOwn},
+         by_dim<tensor_split_ragged, tensor_split_batch, regular_view>, "VVV", kAlongDim},
+        {"tensor_split.tensor_indices_or_sections", decompose, "VVV", kOwn},
         {"hsplit", split_along<1, 1>, "C", kOwn},
         {"vsplit", split_along<0, 2>, "C", kOwn},
         {"dsplit", split_along<2, 3>, "C", kOwn},

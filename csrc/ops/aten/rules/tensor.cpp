@@ -110,7 +110,8 @@ Results record_stream(Call& call) {
 
 Results values(Call& call) {
   const Tensor x = call.tensor();
-  const Tensor stored = exposed_values(x);
+  const Tensor stored =
+      structure_of(x).raggedness->is_slice() ? unwrap(x).values : exposed_values(x);
   return structure_of(x).matrix ? stored.squeeze(structure_of(x).minor_dim - 1) : stored;
 }
 
@@ -120,12 +121,14 @@ Tensor handed_out(const Tensor& vector) {
 }
 
 Results offsets(Call& call) {
-  return handed_out(structure_of(call.tensor()).raggedness->offsets());
+  const RaggednessPtr& own = structure_of(call.tensor()).raggedness;
+  return handed_out((own->is_slice() ? own->packed() : own)->offsets());
 }
 
 Results lengths(Call& call) {
   const Raggedness& raggedness = *structure_of(call.tensor()).raggedness;
-  return raggedness.has_holes() ? handed_out(raggedness.lengths()) : Tensor();
+  return raggedness.has_holes() && !raggedness.is_slice() ? handed_out(raggedness.lengths())
+                                                          : Tensor();
 }
 
 Results ragged_dim(Call& call) {

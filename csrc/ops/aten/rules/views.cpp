@@ -166,6 +166,24 @@ Results as_strided(Call& call) {
                    call.get<SymInt>("storage_offset"));
 }
 
+Tensor ragged_diagonal(const Tensor& self, int64_t offset, int64_t first, int64_t second) {
+  const SymInt batch = self.sym_size(0);
+  const Along lines(
+      make_ragged("diagonal", wrap(make_ragged("diagonal", self, first, batch)), second, batch),
+      second);
+  TORCH_CHECK_NOT_IMPLEMENTED(lines.structure().dim == first,
+                              "diagonal: a jagged tensor has two ragged dims at most");
+  const RaggedMatrix& pairs = *lines.structure().matrix;
+  const int64_t down = std::max<int64_t>(-offset, 0);
+  const int64_t across = std::max<int64_t>(offset, 0);
+  const Tensor widths = pairs.minor()->lengths();
+  const RaggednessPtr kept = Raggedness::from_lengths(
+      at::minimum(pairs.major()->lengths() - down, widths - across).clamp_min(0));
+  const Tensor cells = kept->spread(pairs.cells()->starts() + widths * down + across) +
+                       kept->positions() * kept->spread(widths + 1);
+  return wrap(Jagged::from_rows(lines.rows().index_select(0, cells), {kept, self.dim() - 2}));
+}
+
 Results diagonal(Call& call) {
   const Tensor self = call.tensor();
   const int64_t first = call.dim(self.dim(), "dim1");
@@ -181,47 +199,33 @@ Results diagonal(Call& call) {
     return view_of(self, {unwrap_view(self).values.diagonal(offset, first - 1, second - 1),
                           structure.after_remove({first, second})});
   }
-  const SymInt batch = self.sym_size(0);
-  const Along lines(
-      make_ragged("diagonal", wrap(make_ragged("diagonal", self, first, batch)), second, batch),
-      second);
-  TORCH_CHECK_NOT_IMPLEMENTED(lines.structure().dim == first,
-                              "diagonal: a jagged tensor has two ragged dims at most");
-  const RaggedMatrix& pairs = *lines.structure().matrix;
-  const int64_t down = std::max<int64_t>(-offset, 0);
-  const int64_t across = std::max<int64_t>(offset, 0);
-  const Tensor widths = pairs.minor()->lengths();
-  const RaggednessPtr kept = Raggedness::from_lengths(
-      at::minimum(pairs.major()->lengths() - down, widths - across).clamp_min(0));
-  const Tensor cells = kept->spread(pairs.cells()->starts() + widths * down + across) +
-                       kept->positions() * kept->spread(widths + 1);
-  return read_only(
-      wrap(Jagged::from_rows(lines.rows().index_select(0, cells), {kept, self.dim() - 2})),
-      "diagonal");
+  const Selector select = [=](const Tensor& x) {
+    return ragged_diagonal(x, offset, first, second);
+  };
+  return in_place_of_view(select(self), self, select);
 }
 
 const RuleTable kRules(
-    "Views",
-    {
-        {"alias _conj _neg_view view_as_real", same_dims<0>, "V", kOwn},
-        {"view_as_complex", same_dims<1>, "V", kOwn},
-        {"view.dtype", view_dtype, "V", kOwn},
-        {"permute", permute, "VVV", kOwn},
-        {"transpose", transpose, "VVV", kOwn},
-        {"t", t, "V", kOwn},
-        {"adjoint mH mT moveaxis movedim numpy_T swapaxes swapdims conj real imag positive "
-         "linalg_diagonal",
-         decompose, "V", kOwn},
-        {"unsqueeze", unsqueeze, "VVV", kOwn},
-        {"squeeze", squeeze, "VKV", kOwn},
-        {"expand broadcast_to", expand, "-KV", kOwn},
-        {"expand_as", expand_as, "-KV", kOwn},
-        {"as_strided", as_strided, "V", kOwn},
-        {"diagonal",
-         diagonal,
-         "-KV",
-         {.handling = Handling::Aligned, .dims = "dim1 dim2", .drops_dims = true}},
-    });
+    "Views", {
+                 {"alias _conj _neg_view view_as_real real imag", same_dims<0>, "V", kOwn},
+                 {"view_as_complex", same_dims<1>, "V", kOwn},
+                 {"view.dtype", view_dtype, "V", kOwn},
+                 {"permute", permute, "VVV", kOwn},
+                 {"transpose", transpose, "VVV", kOwn},
+                 {"t", t, "V", kOwn},
+                 {"adjoint mH mT moveaxis movedim numpy_T swapaxes swapdims conj positive "
+                  "linalg_diagonal",
+                  decompose, "V", kOwn},
+                 {"unsqueeze", unsqueeze, "VVV", kOwn},
+                 {"squeeze", squeeze, "VKV", kOwn},
+                 {"expand broadcast_to", expand, "-KV", kOwn},
+                 {"expand_as", expand_as, "-KV", kOwn},
+                 {"as_strided", as_strided, "V", kOwn},
+                 {"diagonal",
+                  diagonal,
+                  "-KV",
+                  {.handling = Handling::Aligned, .dims = "dim1 dim2", .drops_dims = true}},
+             });
 
 } // namespace
 

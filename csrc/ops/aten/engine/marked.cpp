@@ -1,0 +1,174 @@
+#include "ops/aten/engine/marked.h"
+
+#include "ops/aten/engine/flattened.h"
+#include "ops/aten/engine/sequence_calls.h"
+#include "ops/aten/engine/write.h"
+
+namespace jagged {
+namespace {
+
+bool is_marked(const Tensor& x) {
+  return marks_of(x) != nullptr || (is_jagged(x) && impl_of(x).origin());
+}
+
+struct Operand {
+  Tensor given, plain;
+  Marks marks;
+  bool is_written = false;
+};
+
+void refuse_scaled_index(const Call& call) {
+  for (size_t i = 1;
+       const c10::Argument& argument : std::span(call.schema().arguments()).subspan(1)) {
+    visit_tensors(call.arguments()[i++], [&](const Tensor& x) {
+      TORCH_CHECK(
+          !argument.name().starts_with("ind") || marks_of(x) == nullptr || !marks_of(x)->is_scaled,
+          call.name(),
+          ": the index was made by multiplying a batch of integers by a ragged size, as in "
+          "arange(batch) * j. That finds a sequence's rows only if all lengths are equal. "
+          "Use x.offsets()[:-1] for where they start, or torch_jagged.batched");
+    });
+  }
+}
+
+// An op with no tensor to give, or one that changes a shape, is about the tensor itself.
+bool takes_aliases(const Call& call) {
+  const auto gives_tensors = [](const c10::Argument& result) {
+    return result.type()->kind() == c10::TypeKind::TensorType ||
+           result.type()->kind() == c10::TypeKind::ListType;
+  };
+  return !call.op().hasTag(at::Tag::inplace_view) &&
+         (call.schema().is_mutable() ||
+          std::ranges::any_of(call.schema().returns(), gives_tensors));
+}
+
+Tensor with_marks_after(const Tensor& result, const Call& call, std::span<const Operand> operands) {
+  Marks marks;
+  for (const Operand& operand : operands) {
+    if (result.is_same(operand.plain)) {
+      return operand.given;
+    }
+    if (operand.marks.origin && result.is_alias_of(operand.plain)) {
+      marks.origin = operand.marks.origin;
+    }
+    if (operand.marks.flattened && (!marks.flattened || !marks.flattened->is_exact)) {
+      const auto own = flattened_after(call, operand.plain, *operand.marks.flattened, result);
+      marks.flattened = own ? own : marks.flattened;
+    }
+    marks.is_scaled = marks.is_scaled ||
+                      (operand.marks.is_scaled && at::isIntegralType(result.scalar_type(), false));
+  }
+  if (marks.origin && !origin_of(result)) {
+    set_origin(result, marks.origin);
+  }
+  if (const Marks* own = marks_of(result)) {
+    marks.flattened = own->flattened ? own->flattened : marks.flattened;
+  }
+  marks.origin = is_jagged(result) ? nullptr : origin_of(result);
+  set_marks(result, std::move(marks));
+  return result;
+}
+
+} // namespace
+
+bool has_marked_argument(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+  bool found = false;
+  for (const IValue& argument : torch::jit::last(stack, op.schema().arguments().size())) {
+    visit_tensors(argument, [&](const Tensor& x) { found = found || is_marked(x); });
+  }
+  return found;
+}
+
+Results run_marked(Call& call, c10::function_ref<Results(Call&)> next) {
+  // A rule's own ops, and a scope's, need only the operands without their marks.
+  const bool is_users = !is_in_rule() && Scope::current() == nullptr;
+  const bool is_aliased = takes_aliases(call);
+  if (is_users && call[0].isTensor() && !is_jagged(call[0])) {
+    refuse_scaled_index(call);
+  }
+  c10::SmallVector<Operand, 2> operands;
+  for (size_t i = 0; i < call.arguments().size(); ++i) {
+    replace_tensors(call.arguments()[i], [&](const Tensor& x) {
+      if (!is_marked(x)) {
+        return x;
+      }
+      Operand operand{x, x, marks_of(x) != nullptr ? *marks_of(x) : Marks(), call.writes(i)};
+      operand.marks.origin = origin_of(x);
+      if (operand.marks.origin && !is_in_rule() && !(is_jagged(x) && impl_of(x).scope())) {
+        bring_up_to_date(x);
+      }
+      // Autograd must keep no copy's marks, since they lead back to the original's history.
+      if (is_aliased && !is_jagged(x) && (operand.marks.origin || !operand.is_written)) {
+        operand.plain = unmarked_alias(x);
+      }
+      return operands.emplace_back(std::move(operand)).plain;
+    });
+  }
+  const Call about(call.op(), {});
+  std::optional<Tensor> regrouped;
+  if (is_users && call[0].isTensor() && call[0].toTensor().is_same(operands[0].plain) &&
+      operands[0].marks.flattened) {
+    regrouped = regroup(call, *operands[0].marks.flattened);
+  }
+  const auto is_dense_copy = [&](const Operand& operand) {
+    return is_aliased && operand.is_written && operand.marks.origin && !is_jagged(operand.given);
+  };
+  for (const Operand& operand : operands | std::views::filter(is_dense_copy)) {
+    require_writable(operand.given);
+  }
+  Results results = regrouped ? Results(*regrouped) : next(call);
+  for (const Operand& operand : operands | std::views::filter(is_dense_copy)) {
+    pass_on_write(operand.given);
+  }
+  if (!is_users) {
+    for (Operand& operand : operands) {
+      operand.marks = {is_jagged(operand.given) ? nullptr : operand.marks.origin};
+    }
+  }
+  // As in index += arange(batch) * j.
+  const bool is_scaled =
+      std::ranges::any_of(operands, [](const Operand& x) { return x.marks.is_scaled; });
+  return std::move(results).map([&](const Tensor& result) {
+    Tensor marked = with_marks_after(result, about, operands);
+    if (is_scaled && marks_of(marked) != nullptr &&
+        at::isIntegralType(marked.scalar_type(), false) && !marks_of(marked)->is_scaled) {
+      Marks marks = *marks_of(marked);
+      marks.is_scaled = true;
+      set_marks(marked, std::move(marks));
+    }
+    return marked;
+  });
+}
+
+Results with_marks(Results results, const Call& call, const Facts& facts) {
+  const Tensor x = call.tensor();
+  size_t count = 0;
+  return std::move(results).map([&](const Tensor& result) {
+    const size_t place = count++;
+    if (is_jagged(result)) {
+      return result;
+    }
+    Tensor marked = result;
+    if (!result.is_alias_of(x) &&
+        (facts.views_if_dense == nullptr || facts.views_if_dense(x, result))) {
+      Call again = call;
+      again[0] = IValue();
+      const Selector select = [again, place](const Tensor& whole) {
+        return tensors_in(again.on(whole))[place];
+      };
+      Putter put;
+      if (facts.put != nullptr) {
+        put = [again, own = facts.put](const Tensor& whole, const Tensor& value) mutable {
+          return own(again, whole, value);
+        };
+      }
+      marked = in_place_of_view(result, x, select, std::move(put));
+    }
+    if (const auto flattened = facts.flattens ? flattened_from(x, result) : std::nullopt) {
+      set_marks(marked, {origin_of(marked), flattened});
+    }
+    return marked;
+  });
+}
+
+} // namespace jagged
