@@ -267,3 +267,9 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ModuleNotFoundError, match=r"to_arrow needs pyarrow.*'arrow' extra"):
         tj.to_arrow(jagged(sequences()))
+
+
+def test_arrow_bool8_is_read_as_bool():
+    flags = pa.ExtensionArray.from_storage(pa.bool8(), pa.array([0, 2, None], pa.int8()))
+    got = tj.from_arrow(pa.ListArray.from_arrays([0, 2, 3], flags), fill=True)
+    assert (got.dtype, got.tolist()) == (torch.bool, [[False, True], [True]])

@@ -265,7 +265,7 @@ def test_a_branch_on_an_inputs_size_is_guarded(fullgraph):
         compiled(jagged(sequences(lengths=(1, 3))))
 
 
-@pytest.mark.xfail(torch.__version__ < "2.12", reason="torch drops an assert on a computed bool")
+@pytest.mark.xfail(torch.__version__ < "2.14", reason="such an assert is refused there")
 def test_a_bound_on_a_derived_size_is_checked_when_the_graph_runs():
     compiled = torch.compile(asserting.bounded_after_a_cut, backend="aot_eager", fullgraph=True)
     compiled(jagged(sequences(lengths=(2, 4))))

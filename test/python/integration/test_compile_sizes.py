@@ -1,11 +1,13 @@
 """Under torch.compile, code that uses the ragged size gives the eager answer on later batches."""
 
+import asserting
 import pytest
 import torch
 import torch.nn.functional as F
 from oracle import jagged, sequences
 
 from torch_jagged import FallbackWarning, recurrence
+from torch_jagged._tensor import traced_size
 
 
 @pytest.fixture(autouse=True)
@@ -123,3 +125,10 @@ def test_inputs_that_share_their_offsets():
     fast = compiled(function, True)
     for x in (batch(3, 2), batch(4, 1, 5), batch(2, 2, 6, 3)):
         torch.testing.assert_close(fast(x, x.sin()), function(x, x.sin()))
+
+
+def test_a_bound_that_an_older_torch_would_drop_is_refused(monkeypatch):
+    monkeypatch.setattr(traced_size, "DROPS_ASSERTS", True)
+    compiled = torch.compile(asserting.bounded, backend="aot_eager", fullgraph=True)
+    with pytest.raises(Exception, match="cannot check a bound on a ragged size"):
+        compiled(jagged(sequences(lengths=(3, 4))))

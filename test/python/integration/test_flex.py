@@ -5,11 +5,13 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from oracle import LAYOUTS, check, jagged, sequences
 from torch.nn.attention import flex_attention as flex
 
 from torch_jagged._attention import flex as ours
 from torch_jagged._attention import tiles
+from torch_jagged._attention.reach import reach
 
 HEADS = 4
 QUERIES, KEYS = (3, 0, 21, 19, 4, 1, 7), (5, 2, 23, 18, 0, 1, 6)
@@ -246,3 +248,57 @@ def test_bad_calls():
     blocks = flex.BlockMask.from_kv_blocks(torch.ones(2).int(), torch.eye(2).int().flip(0))
     with pytest.raises(ValueError, match="needs a mask_mod"):
         flex.flex_attention(x, x, x, block_mask=blocks)
+
+
+WINDOWS = torch.tensor([3, 40])
+LOCAL_MASKS = {
+    "window": lambda b, h, q, k: (q >= k) & (q - k < 50),
+    "both sides": lambda b, h, q, k: torch.abs(q - k) <= 30,
+    "for each head": lambda b, h, q, k: (q - k).abs() < WINDOWS[h],
+    "blocks": lambda b, h, q, k: q // 64 == k // 64,
+    "joined": flex.and_masks(
+        lambda b, h, q, k: ~(k > q), lambda b, h, q, k: (k + 70 > q) | (k == q)
+    ),
+    "with an unknown step": lambda b, h, q, k: (
+        ((q - k) % 2 == 0) & (2 * k >= 2 * q - 90) & (k <= q)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOCAL_MASKS)
+def test_a_local_mask_is_tried_only_near_each_query(name):
+    pairs = []
+
+    def counted(b, h, q, k):
+        pairs.append(isinstance(q, torch.Tensor))
+        return LOCAL_MASKS[name](b, h, q, k)
+
+    blocks = [slice(n, n + 128) for n in range(0, 4096, 128)]
+    spans = reach(counted, torch.arange(2), torch.arange(2), blocks, 4096)
+    assert not any(pairs)
+    steps = torch.arange(4096)
+    seen = LOCAL_MASKS[name](torch.tensor(0), torch.tensor(1), steps[:, None], steps)
+    for block, span in zip(blocks, spans, strict=True):
+        assert span.stop - span.start < 256
+        assert seen[block, span].sum() == seen[block].sum()
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        LOCAL_MASKS["window"],
+        lambda b, h, q, k: (q - k).float().abs().sqrt() < 5,
+        lambda b, h, q, k: (k < 3) | (k == q),
+        lambda b, h, q, k: (k > q + 300) & (k < q + 310),
+    ],
+)
+def test_a_long_sequence_under_a_mask(mask):
+    def attend(x):
+        x, j = x[:, None], x.size(1)
+        if x.is_nested:
+            blocks = flex.create_block_mask(mask, None, None, j, j, "cpu")
+            return flex.flex_attention(x, x, x, block_mask=blocks)
+        steps = torch.arange(j)
+        return F.scaled_dot_product_attention(x, x, x, mask(0, 0, steps[:, None], steps))
+
+    check(attend, sequences(4, lengths=(1300, 5)), tol=1e-7)

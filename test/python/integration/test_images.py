@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 
 import pytest
 import torch
@@ -208,3 +209,58 @@ def test_padding_one_later_dim_needs_its_name():
         torch_jagged.to_padded(x)
     padded, mask = torch_jagged.to_padded(x, dims=[2])
     assert torch.equal(torch_jagged.from_padded(padded, mask, dims=[2]), x)
+
+
+def layers():
+    weight, each = torch.randn(3, 3, 3, 3).double(), torch.rand(3).double() + 0.5
+    return {
+        "batch norm": lambda x: F.batch_norm(x, each, each, each, each),
+        "batch norm in training": lambda x: F.batch_norm(x, None, None, each, each, True),
+        "group norm": lambda x: F.group_norm(x, 1, each, each),
+        "instance norm": F.instance_norm,
+        "convolution": lambda x: F.conv2d(x, weight, padding=1),
+        "1x1 convolution": lambda x: F.conv2d(x, weight[..., :1, :1]),
+        "transposed convolution": lambda x: F.conv_transpose2d(x, weight),
+        "max pool": lambda x: F.max_pool2d(x, 2, 1, 1),
+        "average pool": lambda x: F.avg_pool2d(x, 3, 1, 1),
+        "interpolation": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+        "prelu": lambda x: F.prelu(x, each),
+        "softmax": lambda x: x.softmax(1),
+    }
+
+
+@pytest.mark.parametrize("memory", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("sides", [((4, 5), (2, 6)), ((1, 5), (1, 6)), ((5, 1), (6, 1))], ids=str)
+@pytest.mark.parametrize("name", layers())
+def test_a_gradient_means_the_same_with_any_strides(name, sides, memory):
+    x = torch_jagged.collate([torch.randn(3, *own).double() for own in sides])
+    x = x.contiguous(memory_format=memory).detach().requires_grad_()
+    values = torch_jagged._C.values_view(layers()[name](x))
+    grad = torch.randn(values.shape).double()
+    want = torch.autograd.grad(values, x, grad, retain_graph=True)
+    for order in itertools.permutations(range(grad.dim())):
+        strided = torch.empty_permuted(grad.shape, order, dtype=grad.dtype).copy_(grad)
+        torch.testing.assert_close(torch.autograd.grad(values, x, strided, retain_graph=True), want)
+
+
+@pytest.mark.parametrize("options", [{"padding": 1}, {"stride": 2}, {"dilation": 2, "groups": 2}])
+def test_a_long_tape_runs_in_pieces(options):
+    layer = nn.Conv2d(2, 4, 3, **options).double()
+    samples = [torch.randn(2, 5 + i % 5, 5 + i % 7).double().requires_grad_() for i in range(400)]
+    leaves = [*layer.parameters(), *samples]
+    with torch.profiler.profile(record_shapes=True) as profile:
+        got = layer(torch_jagged.collate(samples))
+    calls = [
+        event.input_shapes[0] for event in profile.events() if event.name == "aten::convolution"
+    ]
+    assert max(shape[-1] for shape in calls if shape) < 600
+    want = [layer(x) for x in samples]
+    torch.testing.assert_close(list(got.unbind()), want)
+    losses = got.sin().sum(), sum(y.sin().sum() for y in want)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, leaves) for loss in losses))
+
+
+def test_to_padded_needs_the_dims_of_images_whatever_their_sizes():
+    x = torch_jagged.collate(images())
+    with pytest.raises(ValueError, match="name the dims that the mask should cover"):
+        torch_jagged.to_padded(x)

@@ -80,3 +80,14 @@ def test_a_clash_of_names_writes_nothing(tmp_path):
     with pytest.raises(ValueError, match=r"'x\.values' is needed for a part of the jagged 'x'"):
         tj.save_safetensors({"x": jagged(sequences()), "x.values": torch.ones(1)}, tmp_path / "f")
     assert not (tmp_path / "f").exists()
+
+
+def test_lazy_conjugation_and_negation_are_kept(tmp_path):
+    x = tj.from_lengths(torch.tensor([1 + 2j, 3j, 4 - 1j]), [2, 1]).conj()
+    tj.save_safetensors({"x": x, "imag": x.imag, "dense": x.values()}, tmp_path / "x")
+    got = {name: own.tolist() for name, own in tj.load_safetensors(tmp_path / "x").items()}
+    assert got == {
+        "x": [[1 - 2j, -3j], [4 + 1j]],
+        "imag": [[-2, -3], [1]],
+        "dense": [1 - 2j, -3j, 4 + 1j],
+    }

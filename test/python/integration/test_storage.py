@@ -113,3 +113,19 @@ def test_an_inconsistent_file_is_refused(name, change, message):
 def test_a_truncated_file_is_refused():
     with pytest.raises((RuntimeError, OSError, ValueError)):
         torch.load(io.BytesIO(FIXTURE.read_bytes()[:-200]))
+
+
+@pytest.mark.parametrize("view", ["holes", "slice", "sequences", "features"])
+def test_a_file_holds_only_what_the_tensor_shows(view):
+    rows = torch.tensor([list(b"absecret"), list(b"abcdefgh")], dtype=torch.uint8)
+    whole = torch_jagged.from_lengths(rows.flatten(), [8, 8])
+    x = {
+        "holes": torch_jagged.from_padded(rows, torch.arange(8) < torch.tensor([[2], [8]])),
+        "slice": whole[:, :2],
+        "sequences": whole[1:],
+        "features": torch_jagged.from_lengths(rows, [1, 1])[..., :2],
+    }[view]
+    file = io.BytesIO()
+    torch.save(x, file)
+    assert b"secret" not in file.getvalue() + pickle.dumps(x)
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue())), x)

@@ -78,6 +78,7 @@ def work(folder):
     for epoch in range(EPOCHS):
         late.batch_sampler.set_epoch(epoch)
         seen["unprepared"].append([ids(batch) for batch in late])
+    early.batch_sampler.set_epoch(0)
     assert [ids(batch) for batch in early] == seen["unprepared"][0]
     with pytest.raises(ValueError, match="dispatch_batches"):
         len(prepare_data_loader(loader(), put_on_device=True, dispatch_batches=True))

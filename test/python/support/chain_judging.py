@@ -36,8 +36,11 @@ DENSE_COMPLAINTS = re.compile(
     r"|expanded size of the tensor|Dimension out of range|match the broadcast shape"
     r"|desired ordering of dimensions|not implemented for '"
 )
-# The loop can't work out the -1 in view(1, 0, -1), but a batch with other sequences can.
-ERRORS_OF_THE_LOOP_ALONE = re.compile("cannot reshape tensor of 0 elements")
+# The loop can't work out the -1 in view(1, 0, -1), but a batch with other sequences can. Dense
+# group_norm refuses an image of no pixels or of one, for which we give the plain result.
+ERRORS_OF_THE_LOOP_ALONE = re.compile(
+    "cannot reshape tensor of 0 elements|Expected HxW to be greater|more than 1 value per channel"
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Outcome:
       says, it stays one value for each sequence, and `item()` raises;
     - refused: a deliberate error;
     - slow: right, but a compiled graph or a scope fell back;
+    - hidden error: refused on other batches, but here a dim has the batch's size by chance;
     - misplaced: right, but a scope lost the batch of one and shows it in another dim of size 1;
     - coincidence: refused, yet right once the batch size and the lengths differ from all sizes;
     - wrong: another answer than the loop's;
@@ -138,7 +142,8 @@ def run_batch(chain, batch, inputs, function):
         result = function(*operands)
         if chain.total and is_hidden(result):
             raise StillOpen
-        if result.is_nested not in chain.may_be_nested:
+        may_be_dense = len(set(batch.lengths)) == 1  # as after view(-1, D).view(B, -1, D)
+        if result.is_nested not in chain.may_be_nested and (result.is_nested or not may_be_dense):
             raise Mismatch(f"shape: the result is {'jagged' if result.is_nested else 'dense'}")
         if result.dim() != chain.rank:
             raise Mismatch(f"shape: the result has {result.dim()} dims, not {chain.rank}")
@@ -259,7 +264,7 @@ def judge(chain, batch, function=None):
     inputs = make_inputs(chain, batch)
     try:
         want = run_loop(chain, batch, inputs)
-    except (RuntimeError, IndexError) as error:
+    except (RuntimeError, IndexError, ValueError) as error:
         return judge_invalid(chain, batch, inputs, function, error)
     try:
         wanted_gradients = gradients(chain, inputs, want)

@@ -256,12 +256,17 @@ class Recorder:
     def settle(self, *values):
         """The library must now decide which dims of `values` are the batch, and goes by size.
 
-        A regular dim of the batch's size would be taken for the batch, as the manual says. Such a
-        program has no one meaning, so this chain is never run on a batch of that size.
+        A regular dim of the batch's size may be taken for the batch. The chain must then be refused
+        on batches of other sizes, as the manual says.
         """
-        sizes = {v.size(d) for v in values if v.origin == "size" for d in v.regular}
-        require(self.batch_size not in sizes)
-        self.ambiguous_batch_sizes |= sizes
+        self.ambiguous_batch_sizes |= {
+            v.size(d) for v in values if v.origin == "size" for d in v.regular
+        }
+
+    def read(self, value):
+        """For the chain's result. A batch dim that is still in doubt cannot be read off."""
+        self.settle(value)
+        require(value.origin != "size" or self.batch_size not in map(value.size, value.regular))
 
     def let(self, value):
         """Names a value, so that it is computed here and only once."""

@@ -459,7 +459,9 @@ def through_folded_heads(c, x):
 def through_rows(c, x):
     require(x.origin == "batch" and x.batch == 0 and x.ragged == [1] and x.rank == 3)
     rows = x.reshape(-1, x.size(2)) @ c.weight(x.size(2), c.width())
-    return rows.view(x.size(0), x.size(1), rows.size(1))
+    if c.chance():
+        return rows.view(x.size(0), x.size(1), rows.size(1))
+    return rows.sum(1).view(x.size(0), -1) if c.chance() else rows.view(x.size(0), -1, rows.size(1))
 
 
 def expanded(c, x, sizes):
@@ -574,6 +576,55 @@ def convolve(c, x):
     if c.chance(0.3):
         return still_ragged(F.avg_pool1d(x, 3, c.pick([1, 2]), 1), x)
     return F.conv1d(x, c.weight(c.width(), x.size(1), 3), padding=1)
+
+
+# Images
+
+
+def as_image(c, x):
+    """`x` as (batch, channels, height, width), with one or two ragged sides."""
+    require(x.origin == "batch" and x.ragged and x.dtype.is_floating_point)
+    if len(x.ragged) == 1 and (len(x.regular) < 2 or c.chance()):
+        x = c.let(pairwise(c, x))
+    if len(x.regular) + len(x.ragged) < 3:
+        x = c.let(x.unsqueeze(-1))
+    require(x.rank == 4)
+    sides = [*x.regular[1:], *x.ragged]
+    c.random.shuffle(sides)
+    x = arranged(x, [x.batch, x.regular[0], *sides])
+    return c.let(x.contiguous() if c.chance() else x)
+
+
+def image_layer(c, x):
+    channels = x.size(1)
+    match c.pick(range(9)):
+        case 0:
+            size = c.pick([1, 3])
+            weight = c.weight(c.width(), channels, size, size)
+            return F.conv2d(x, weight, None, c.pick([1, 1, 2]), size // 2)
+        case 1:
+            return F.conv_transpose2d(x, c.weight(channels, c.width(), 2, 2), stride=c.pick([1, 2]))
+        case 2:
+            return F.avg_pool2d(x, 3, c.pick([1, 2]), 1)
+        case 3 | 4:
+            mean, variance = c.weight(channels).detach(), c.weight(channels).detach().abs() + 1
+            return F.batch_norm(x, mean, variance, c.weight(channels), c.weight(channels))
+        case 5:
+            return F.group_norm(F.pad(x, [1, 0]), 1, c.weight(channels), eps=0.1)
+        case 6:
+            return F.interpolate(x, scale_factor=2, mode=c.pick(["nearest", "bilinear"]))
+        case 7:
+            return F.pad(x, [1, 0, 0, 1], c.pick(["constant", "replicate"]))
+    return F.prelu(x, c.weight(channels)) if c.chance() else F.max_pool2d(x, 3, 1, 1)
+
+
+@step(weight=6, smooth=False)
+def image_layers(c, x):
+    """Several in a row, since each gives the one before it a gradient with other strides."""
+    x = as_image(c, x)
+    for _ in range(c.pick([1, 2, 3])):
+        x = c.let(still_ragged(image_layer(c, x), x))
+    return F.adaptive_avg_pool2d(x, c.pick([1, 2])) if c.chance(0.2) else x
 
 
 # Two values meet
@@ -735,14 +786,18 @@ def weight_by_size(c, x):
 
 
 # Writes
-#
-# A slice of the ragged dim may be a copy that misses later changes, so these steps only write to
-# the views that they make, and no later step can read one.
 
 
 def some_view(c, x):
-    """A result that shares memory with `x` in dense code, and whose ragged dims all remain."""
-    match c.pick(range(10)):
+    """A result that shares memory with `x` in dense code."""
+    match c.pick(range(14)):
+        case 10 | 11:
+            return x.select(c.dim(x), c.pick([0, -1]))
+        case 12:
+            require(len(x.ragged) == 2 and x.dims[x.ragged[0]] == x.dims[x.ragged[1]])
+            return x.diagonal(0, *x.ragged)
+        case 13:
+            return still_ragged(x[at(x, c.pick(x.ragged), slice(1, None))], x)
         case 0:
             return x.select(c.dim(x, x.regular), c.pick([0, -1]))
         case 1:
@@ -772,7 +827,7 @@ def write_through(c, view):
             c.do(view.zero_() if c.chance() else view.fill_(number))
         case 2:
             c.do(view.add_(dense_operand(c, view).detach()))
-        case 3:
+        case 3 if view.ragged:
             c.do(view.masked_fill_(positions(c, view, c.pick(view.ragged)) % 2 > 0, number))
         case 4:
             view[at(view, c.dim(view), c.pick([0, -1, [0], some_slice(c)]))] = number
@@ -794,13 +849,22 @@ def writable(c, x):
 
 @step(weight=7)
 def write(c, x):
-    """Makes views and writes through them in any order, so that some are stale by then."""
+    """Makes views and writes through them in any order. Any of them may be read next."""
     target = writable(c, x)
     views = [target]
     for _ in range(c.pick([1, 1, 2, 3])):
         for _ in range(c.pick([0, 1, 1, 2])):
             views.append(c.let(some_view(c, c.pick([target, views[-1]]))))
         write_through(c, c.pick([views[-1], *views]))
+    return target if c.chance(0.6) else c.pick(views) * 1
+
+
+@step()
+def write_through_rows(c, x):
+    require(x.origin == "batch" and x.batch == 0 and x.ragged == [1] and x.rank == 3)
+    target = c.let(x.clone(memory_format=torch.contiguous_format))
+    rows = target[:, 1:] if c.chance() else target
+    c.do(rows.reshape(-1, x.size(2)).mul_(2))
     return target
 
 

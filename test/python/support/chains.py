@@ -161,11 +161,11 @@ def record_steps(c, count):
         result = advance(c, table, x)
         require(c.steps <= count)
         if c.steps == count:
-            c.settle(result)
+            c.read(result)
         return result
 
     def settle(c):
-        c.settle(x)
+        c.read(x)
         return x
 
     for _ in range(3 * MOST_STEPS):
@@ -215,6 +215,10 @@ def draw(seed):
 
 def check(chain):
     outcome = judge(chain, chain.batch)
+    if outcome.kind in (*FAILURES, "open") and chain.batch.size in chain.regular_sizes:
+        other = judge(chain, chain.distinct_batch())
+        if other.kind == "refused" and "must have that size or 1" in other.detail:
+            return Outcome("hidden error")
     suspect = outcome.kind == "refused" and chain.sizes_coincide() and min(chain.batch.lengths) > 0
     if suspect and judge(chain, chain.distinct_batch()).kind == "right":
         return Outcome("coincidence", outcome.detail)

@@ -63,8 +63,8 @@ std::optional<Flattened> flattened_from(const Tensor& x, const Tensor& dense) {
   return located({rows}, 1, dense.sym_sizes());
 }
 
-std::optional<Flattened> flattened_after(const Call& call, const Tensor& operand,
-                                         const Flattened& before, const Tensor& result) {
+std::optional<Flattened> flattened_after(Call& call, const Tensor& operand, const Flattened& before,
+                                         const Tensor& result) {
   if (before.dim >= operand.dim() || result.layout() != at::kStrided || result.is_nested()) {
     return std::nullopt;
   }
@@ -84,6 +84,15 @@ std::optional<Flattened> flattened_after(const Call& call, const Tensor& operand
   };
   if (result.dim() == operand.dim() && is_alike(result, before.dim)) {
     return before;
+  }
+  if (const IValue* named = call.find("dim");
+      named != nullptr && (named->isInt() || named->isIntList()) && result.dim() < operand.dim()) {
+    const Dims dropped = call.dims(operand.dim());
+    Flattened after = before;
+    after.dim -= std::ranges::count_if(dropped, [&](int64_t d) { return d < before.dim; });
+    const bool stays = std::ranges::count(dropped, before.dim) == 0 && after.dim < result.dim() &&
+                       is_alike(result, after.dim);
+    return stays ? std::optional(after) : std::nullopt;
   }
   const Dims dims = dims_alike(result);
   if (dims.empty()) {

@@ -11,8 +11,8 @@ namespace jagged {
 std::optional<Flattened> flattened_from(const Tensor& x, const Tensor& dense);
 
 // For the result of an op on a flattened `operand`.
-std::optional<Flattened> flattened_after(const Call& call, const Tensor& operand,
-                                         const Flattened& before, const Tensor& result);
+std::optional<Flattened> flattened_after(Call& call, const Tensor& operand, const Flattened& before,
+                                         const Tensor& result);
 
 // If the call is a reshape that names the batch size where the rows of its first argument begin,
 // this gives each sequence its own rows, or raises. Otherwise it gives nothing.

@@ -42,7 +42,7 @@ bool takes_aliases(const Call& call) {
           std::ranges::any_of(call.schema().returns(), gives_tensors));
 }
 
-Tensor with_marks_after(const Tensor& result, const Call& call, std::span<const Operand> operands) {
+Tensor with_marks_after(const Tensor& result, Call& call, std::span<const Operand> operands) {
   Marks marks;
   for (const Operand& operand : operands) {
     if (result.is_same(operand.plain)) {
@@ -104,7 +104,7 @@ Results run_marked(Call& call, c10::function_ref<Results(Call&)> next) {
       return operands.emplace_back(std::move(operand)).plain;
     });
   }
-  const Call about(call.op(), {});
+  Call about = call;
   std::optional<Tensor> regrouped;
   if (is_users && call[0].isTensor() && call[0].toTensor().is_same(operands[0].plain) &&
       operands[0].marks.flattened) {

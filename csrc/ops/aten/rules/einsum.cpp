@@ -1,6 +1,7 @@
 // einsum, as matmul and sum on two operands at a time.
 #include "ops/aten/engine/align.h"
 #include "ops/aten/engine/rule.h"
+#include "ops/aten/engine/undecided.h"
 
 #include <ATen/autocast_mode.h>
 
@@ -134,6 +135,23 @@ Term with_batch_label(const Term& term, char batch) {
   return {alignment.operand(term.tensor), united(Labels(1, batch), term.labels)};
 }
 
+// When no operand shows a batch, the result's first label may be that of a dense batch.
+char guessed_batch(std::span<const Term> terms, char first) {
+  SymInt size = 1, batch;
+  bool is_new = true;
+  for (const Term& term : terms) {
+    const size_t dim = term.labels.find(first);
+    if (is_jagged(term.tensor)) {
+      batch = structure_of(term.tensor).raggedness->batch();
+      is_new = is_new && dim == Labels::npos;
+    } else if (dim != Labels::npos && known_equal(size, 1)) {
+      size = term.tensor.sym_size(static_cast<int64_t>(dim));
+    }
+  }
+  return guess_position({size}, batch, [&](int64_t) { return is_new; }).is_hidden() ? kHiddenBatch
+                                                                                    : first;
+}
+
 // Replaces an ellipsis by the last `count` digits.
 Labels spell_out(Labels labels, int64_t count) {
   const Labels digits = "0123456789";
@@ -191,6 +209,7 @@ Results einsum(Call& call) {
                 "einsum: each output label must appear once, and in an operand, but got '", label,
                 "' in ", equation);
   }
+  batch = batch == kHiddenBatch && !output.empty() ? guessed_batch(terms, output[0]) : batch;
   if (batch == kHiddenBatch) {
     output.insert(0, 1, kHiddenBatch);
   }
@@ -207,10 +226,7 @@ Results einsum(Call& call) {
     result = i == 0 ? terms[0] : contract(result, terms[i], batch, kept);
   }
   const Tensor tensor = result.summed_to(output).arranged(output);
-  return batch == kHiddenBatch
-             ? as_batch_if_it_fits("einsum", with_batch_at(tensor, BatchPosition::hidden()),
-                                   call[1].toTensorVector())
-             : tensor;
+  return batch == kHiddenBatch ? with_batch_at(tensor, BatchPosition::hidden()) : tensor;
 }
 
 const RuleTable kRules("Matrix products", {{"einsum", einsum, "C", kOwn}});
