@@ -24,6 +24,7 @@ def test_chains_match_the_loop():
             pytest.fail(f"{dict(report.counts)}\n\n{report.shortest(kind)}", pytrace=False)
     assert report.share("right") >= LEAST_SHARE_RIGHT, report.refusals.most_common(10)
     assert report.share("unstable") + report.share("open") < 0.01
+    assert report.share("spreads nan") < 0.001
 
 
 def test_chains_in_a_scope_match_the_loop():

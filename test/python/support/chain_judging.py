@@ -55,6 +55,8 @@ class Outcome:
     - refused: a deliberate error;
     - slow: right, but a compiled graph or a scope fell back;
     - hidden error: refused on other batches, but here a dim has the batch's size by chance;
+    - spreads nan: a product of a tensor from sizes and a dense batch that is not in dim 0 pairs
+      every sequence with every row, so a NaN in one row reaches a weight's gradient;
     - misplaced: right, but a scope lost the batch of one and shows it in another dim of size 1;
     - coincidence: refused, yet right once the batch size and the lengths differ from all sizes;
     - wrong: another answer than the loop's;
@@ -236,6 +238,24 @@ def rounding_explains(chain, batch, inputs, want, found):
     return False
 
 
+def spreads_nan(chain, batch, got, want):
+    """Whether the gradients differ only where ours are NaN, in a chain of that outcome's kind."""
+    products = any("einsum" in line or " @ " in line for line in chain.lines)
+    return (
+        products
+        and chain.has_sized_values
+        and min(batch.lengths) <= 1
+        and not differences(
+            chain,
+            {
+                name: [torch.where(a.isnan(), b, a) for a, b in zip(got[name], own, strict=True)]
+                for name, own in want.items()
+            },
+            want,
+        )
+    )
+
+
 def summary(error):
     error = getattr(error, "inner_exception", error)  # what the compiler met
     first_line = str(error).strip().partition("\n")[0]
@@ -275,7 +295,10 @@ def judge(chain, batch, function=None):
         got = run_batch(chain, batch, inputs, function)
         found = differences(chain, got, want)
         if wanted_gradients and not found:
-            found = differences(chain, gradients(chain, inputs, got), wanted_gradients)
+            ours = gradients(chain, inputs, got)
+            found = differences(chain, ours, wanted_gradients)
+            if found and spreads_nan(chain, batch, ours, wanted_gradients):
+                return Outcome("spreads nan")
     except StillOpen:
         return Outcome("open")
     except Mismatch as mismatch:

@@ -863,8 +863,7 @@ def write(c, x):
 def write_through_rows(c, x):
     require(x.origin == "batch" and x.batch == 0 and x.ragged == [1] and x.rank == 3)
     target = c.let(x.clone(memory_format=torch.contiguous_format))
-    rows = target[:, 1:] if c.chance() else target
-    c.do(rows.reshape(-1, x.size(2)).mul_(2))
+    c.do(target.view(-1, x.size(2)).mul_(2))
     return target
 
 

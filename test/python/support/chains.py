@@ -15,10 +15,12 @@ import random
 import re
 import sys
 import time
+import types
 import warnings
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from chain_judging import MODES, Outcome, judge
 from chain_recording import Input, Recorder, require
 from chain_steps import REJOININGS, STEPS, advance
@@ -29,6 +31,20 @@ from torch_jagged import _C
 
 MOST_STEPS = 8
 FAILURES = ("wrong", "broken")
+
+
+def batch_norm(x, mean, variance, weight, bias):
+    """The dense op's gradient is wrong for some strides of an image with a side of 1."""
+    if x.is_nested:
+        return F.batch_norm(x, mean, variance, weight, bias)
+    mean, variance, weight, bias = (t[:, None, None] for t in (mean, variance, weight, bias))
+    dtype = F.batch_norm(
+        x, mean.flatten(), variance.flatten(), weight.flatten(), bias.flatten()
+    ).dtype
+    return ((x - mean) * (variance + 1e-5).rsqrt() * weight + bias).to(dtype)
+
+
+FUNCTIONAL = types.SimpleNamespace(**vars(F) | {"batch_norm": batch_norm})
 
 
 @dataclass(frozen=True)
@@ -60,6 +76,7 @@ class Chain:
     rank: int
     may_be_nested: tuple[bool, ...]
     writes_input: bool
+    has_sized_values: bool
     regular_sizes: frozenset[int]
     ambiguous_batch_sizes: frozenset[int]
 
@@ -69,7 +86,7 @@ class Chain:
         return "\n    ".join([header, *self.lines, f"return {result}"])
 
     def _define(self, total):
-        scope = {"torch": torch, "F": torch.nn.functional, "__name__": __name__}
+        scope = {"torch": torch, "F": FUNCTIONAL, "__name__": __name__}
         exec(compile(self.source(total), f"<chain {self.seed}>", "exec"), scope)
         return scope["chain"]
 
@@ -208,6 +225,7 @@ def draw(seed):
         rank=0 if total else x.rank,
         may_be_nested=(False,) if total else nested,
         writes_input=c.writes_input,
+        has_sized_values=any(value.origin == "size" for value in c.results),
         regular_sizes=frozenset(sizes.union(c.ambiguous_batch_sizes, *(s.shape for s in c.inputs))),
         ambiguous_batch_sizes=frozenset(c.ambiguous_batch_sizes),
     )
