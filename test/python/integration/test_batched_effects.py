@@ -407,3 +407,8 @@ def test_a_model_that_keeps_a_result_of_a_function_is_freed():
     model = weakref.ref(model)
     gc.collect()
     assert model() is None
+
+
+def test_a_write_to_a_pooled_tensor_takes_a_gradient_of_any_strides():
+    pooled = batched(lambda x: (x * 2).sum(1).add_(1).T * 1)
+    check(lambda x: pooled(x).T, sequences(3, lengths=(2, 2)))

@@ -113,6 +113,13 @@ def test_a_flattened_batch_is_not_cut_into_equal_parts(regroup):
         regroup(jagged(sequences(4, lengths=(1, 5, 2, 4))).view(-1, 4) * 2)
 
 
+def test_as_many_rows_as_sequences_leave_a_reshape_in_doubt():
+    flat = jagged(sequences(4, lengths=(0, 2))).view(-1, 4)
+    assert flat.view(2, 2, 2).shape == (2, 2, 2)
+    with pytest.raises(RuntimeError, match="divide a flattened batch of 2 sequences"):
+        flat.view(2, -1, 4)
+
+
 def test_a_flattened_batch_is_an_ordinary_tensor():
     x = jagged(sequences(4, lengths=(1, 5, 2, 4))).requires_grad_()
     flat = x.view(-1, 4)

@@ -115,13 +115,17 @@ std::optional<Tensor> regroup(Call& call, const Flattened& flattened) {
   SymInt count = 1;
   for (const auto* size = sizes.begin(); size != inferred; ++size) {
     count *= *size;
-    if (divides(repeats * rows.row_count(), count) ||
-        known_equal(count, repeats * x.sym_size(flattened.dim) / flattened.repeats)) {
-      break; // the rows stay in one dim
-    }
     const SymInt groups = divides(repeats, count) ? count / repeats : 1;
     const bool is_batch = known_equal(groups, batch);
-    if (is_batch && inferred != sizes.end() && flattened.is_exact && known_equal(repeats, 1)) {
+    const bool holds_rows =
+        divides(repeats * rows.row_count(), count) ||
+        known_equal(count, repeats * x.sym_size(flattened.dim) / flattened.repeats);
+    // With empty sequences there may be as many rows as sequences, and a -1 then leaves it open.
+    if (holds_rows && !(is_batch && inferred != sizes.end())) {
+      break;
+    }
+    if (is_batch && !holds_rows && inferred != sizes.end() && flattened.is_exact &&
+        known_equal(repeats, 1)) {
       const ReplayViews replay;
       return wrap_view({x.reshape_symint({rows.row_count(), -1}), {flattened.rows}})
           .reshape_symint(SymIntArrayRef(sizes).slice(size - sizes.begin()))

@@ -377,7 +377,10 @@ Results with_either_reading(Stack arguments, const Usage& usage, const Computati
     return results;
   }
   if (survey.must_decide || !can_wait(results, arguments, usage)) {
-    std::ranges::for_each(survey.written, [](const TapePtr& tape) { close(tape); });
+    // A write through a dense view would be on no tape.
+    const bool gives_dense_view = usage.returns_view && !survey.must_decide;
+    std::ranges::for_each(gives_dense_view ? survey.tapes : survey.written,
+                          [](const TapePtr& tape) { close(tape); });
   } else {
     const auto id_of = [](const Tensor& x) { return tape_of(x) ? member_of(x)->id : kNoId; };
     append({compute, arguments, usage, id_of, std::move(before)}, results, survey.tapes, arguments);

@@ -5,8 +5,9 @@
 // op later fails, the record is run again with the batch dim hidden, and the op is tried on that.
 //
 // Each op chooses for itself, so that an unused result changes no later one. Only a write to the
-// tensor makes the choice final. An op with a dense result cannot wait, and takes the dim for the
-// batch. It therefore raises for torch.ones(5, j), which would otherwise mean something else.
+// tensor, or a dense view of it, makes the choice final. An op with a dense result cannot wait, and
+// takes the dim for the batch. It therefore raises for torch.ones(5, j), which would otherwise mean
+// something else.
 #pragma once
 
 #include "ops/aten/engine/call.h"

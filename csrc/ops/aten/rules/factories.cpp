@@ -44,7 +44,11 @@ Results new_empty_strided(Call& call) {
   if (position_of(self).is_uniform() && self.sym_sizes() == SymIntArrayRef(sizes)) {
     const Tensor& values = impl_of(self).values();
     call["size"] = values.sym_sizes();
-    call["stride"] = SymIntArrayRef(concat({values.sym_stride(0)}, strides));
+    SymInt extent = 1; // The strides are another tensor's, which may not fit in this one's rows.
+    for (size_t d = 0; d < sizes.size(); ++d) {
+      extent += (sizes[d] - 1).max(0) * strides[d];
+    }
+    call["stride"] = SymIntArrayRef(concat({extent}, strides));
     return wrap({call.finish().tensor(), structure_of(self)});
   }
   if (!any_ragged(sizes)) {
