@@ -147,6 +147,30 @@ bool needs_marks(const Tensor& x) {
   return marks != nullptr && (marks->flattened || marks->is_scaled);
 }
 
+// The dim of a flattened batch, whether that is certain, and whether the tensor is scaled.
+std::tuple<std::optional<int64_t>, bool, bool> describe_marks(const Tensor& x) {
+  const Marks marks = marks_of(x) != nullptr ? *marks_of(x) : Marks();
+  if (!marks.flattened || marks.flattened->is_partial) {
+    return {std::nullopt, false, marks.is_scaled};
+  }
+  return {marks.flattened->dim,
+          marks.flattened->is_exact && known_equal(marks.flattened->repeats, 1), marks.is_scaled};
+}
+
+Tensor flattened_offsets(const Tensor& x) {
+  const Marks* marks = marks_of(x);
+  TORCH_CHECK_NOT_IMPLEMENTED(marks != nullptr && marks->flattened,
+                              "a flattened batch has lost its lengths");
+  return marks->flattened.value().rows->offsets();
+}
+
+void mark_as_flattened(const Tensor& x, const Tensor& offsets, int64_t dim, bool is_exact) {
+  const RaggednessPtr rows = Raggedness::from_offsets(offsets);
+  if (!offsets.is_cpu() || rows->opaque() || rows->facts().shortest != rows->facts().longest) {
+    set_marks(x, {origin_of(x), Flattened{rows, dim, 1, is_exact}});
+  }
+}
+
 void mark_as_scaled(const Tensor& x) {
   Marks marks = marks_of(x) != nullptr ? *marks_of(x) : Marks();
   marks.is_scaled = true;
@@ -311,6 +335,9 @@ PYBIND11_MODULE(_C, m) {
   define(m, "is_copy", is_copy);
   define(m, "is_copy_of", is_copy_of);
   define(m, "needs_marks", needs_marks);
+  define(m, "describe_marks", describe_marks);
+  define(m, "flattened_offsets", flattened_offsets);
+  define(m, "mark_as_flattened", mark_as_flattened);
   define(m, "mark_as_scaled", mark_as_scaled);
   define(m, "forbid_writes", forbid_writes);
   define(m, "mark_as_slice", mark_as_slice);

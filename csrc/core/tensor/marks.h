@@ -14,6 +14,7 @@ struct Flattened {
   int64_t dim = 0;
   SymInt repeats = 1;   // how often the rows follow one another in that dim, as after a transpose
   bool is_exact = true; // or else it may be another dim of that size, or have lost the rows' bounds
+  bool is_partial = false; // as after a slice of the rows, until they are joined again
 };
 
 struct Marks {

@@ -6,12 +6,16 @@ that it could give on numbers. A step that is not known here can give anything.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 _EXACT = 2.0**53  # up to which float64 holds every integer
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise TypeError("a range has no one truth value, and takes no write")
 
 
 class Range:
@@ -24,7 +28,10 @@ class Range:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _ANY if kwargs else _apply(func.__name__.strip("_"), *args)
+        name = func.__name__
+        if "out" in (kwargs or {}) or name.endswith("_") != name.startswith("_") or "__i" in name:
+            _refuse()
+        return _ANY if kwargs else _apply(name.strip("_"), *args)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.endswith("_"):
@@ -33,8 +40,7 @@ class Range:
             return getattr(torch.zeros((), dtype=torch.int64, device="cpu"), name)  # type: ignore[no-any-return]
         return lambda *args, **kwargs: _ANY if kwargs else _apply(name, self, *args)
 
-    def __bool__(self) -> bool:
-        raise TypeError("a range has no one truth value")
+    __bool__ = __setitem__ = _refuse
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -106,15 +112,17 @@ _ON_ANY: dict[str, Callable[..., Range]] = {
     "ge": lambda a, b: _at_most(b, a),
     "eq": _equal,
     "ne": lambda a, b: _not(_equal(a, b)),
-    **dict.fromkeys(("and", "bitwise_and", "logical_and"), _and),
-    **dict.fromkeys(("or", "bitwise_or", "logical_or"), lambda a, b: _not(_and(_not(a), _not(b)))),
-    **dict.fromkeys(("invert", "bitwise_not", "logical_not"), _not),
+    "and": _and,
+    "or": lambda a, b: _not(_and(_not(a), _not(b))),
+    "not": _not,
+    "invert": _not,
 }
 
 
 def _apply(name: str, *operands: Any) -> Range:
     if name == "getitem":  # as in windows[head]
         return _range_of(operands[0])
+    name = name.removeprefix("bitwise_").removeprefix("logical_")
     ranges = list(map(_range_of, operands))
     if name in _ON_NUMBERS and not any(x.is_bool for x in ranges):
         return _ON_NUMBERS[name](*ranges)
@@ -124,6 +132,7 @@ def _apply(name: str, *operands: Any) -> Range:
 def _define(name: str) -> None:
     setattr(Range, f"__{name}__", lambda *operands: _apply(name, *operands))
     setattr(Range, f"__r{name}__", lambda self, other: _apply(name, other, self))
+    setattr(Range, f"__i{name}__", _refuse)
 
 
 for _name in (*_ON_NUMBERS, *_ON_ANY, "mod", "truediv", "pow", "xor", "lshift", "rshift"):

@@ -99,6 +99,10 @@ def take_apart(x: Tensor, dims: Dims, vector_count: int) -> list[Tensor]:
     return [_C.values_view(x), *vectors]
 
 
+def flattened_offsets(x: Tensor) -> Tensor:
+    return _C.flattened_offsets(x).clone()
+
+
 @dataclass
 class _Output:
     """How to make one result from the graph's dense outputs, followed by its dense inputs."""
@@ -107,13 +111,20 @@ class _Output:
     dims: Dims | None = None  # for a jagged tensor
     is_copy: bool = False
     is_size: bool = False
+    marks: tuple[int | None, bool, bool] = (None, False, False)  # see _C.describe_marks
 
     def make(self, dense: Sequence[Any]) -> Any:
         first = dense[self.places[0]]
         if self.dims is None:
             if self.is_size:
                 return RaggedSize.if_ragged(_C.size_with_values(first))
-            return _C.forbid_writes(first[...]) if self.is_copy else first
+            first = _C.forbid_writes(first[...]) if self.is_copy else first
+            dim, is_exact, is_scaled = self.marks
+            if dim is not None:
+                _C.mark_as_flattened(first, dense[self.places[1]], dim, is_exact)
+            if is_scaled:
+                _C.mark_as_scaled(first)
+            return first
         x = _C.assemble(first, [dense[place] for place in self.places[1:]], *self.dims)
         return _C.forbid_writes(x) if self.is_copy else x
 
@@ -262,12 +273,17 @@ class _Lowering:
                 return _Output([add(self.graph.call_function(_SIZE_VALUES, (node,)))], is_size=True)
             if self.at_break and isinstance(fake, Tensor) and _C.needs_marks(fake):
                 raise _Unserved("a flattened batch crosses a graph break")
+            if not isinstance(fake, Tensor):
+                return _Output([add(node)])
             if not isinstance(fake, JaggedTensor):
                 # A write to x[:, 0] could not reach an x that the caller has too.
-                is_copy = isinstance(fake, Tensor) and any(_C.is_copy_of(fake, x) for x in seen)
+                is_copy = any(_C.is_copy_of(fake, x) for x in seen)
                 if is_copy and self.at_break:
                     raise _Unserved("a position of the ragged dim crosses a graph break")
-                return _Output([add(node)], is_copy=is_copy)
+                marks, places = _C.describe_marks(fake), [add(node)]
+                if marks[0] is not None:
+                    places.append(add(self.graph.call_function(flattened_offsets, (node,))))
+                return _Output(places, is_copy=is_copy, marks=marks)
             if self.at_break and (_C.is_undecided(fake) or _C.is_copy(fake)):
                 raise _Unserved(
                     "a copy for a view, or a tensor made from sizes, crosses a graph break"

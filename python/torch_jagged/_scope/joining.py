@@ -271,7 +271,7 @@ class Joiner:
         return list(touched.values())
 
     def _agreed(self, part: Part, value: Any) -> Any:
-        """The value as dense code would have it, if that is the same for all the part's sequences."""
+        """The value as dense code would have it, if all the part's sequences agree in it."""
         if isinstance(value, RaggedNumber):
             return value.each()[0] if len(set(value.each())) == 1 else _MISSING
         if isinstance(value, Tensor) and id(value) in part.resolved:

@@ -80,7 +80,7 @@ class RaggedNumber:
         return float(self._only_value())
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(self._compare(COMPARISONS.index("ne"), 0))
 
     def __neg__(self) -> Any:
         return self._combine(0, ARITHMETIC.index("sub"), self)

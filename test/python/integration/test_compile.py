@@ -232,6 +232,15 @@ def test_a_slice_that_is_an_input_keeps_its_parts_packed():
     torch.testing.assert_close(parts, (x.values(), x.offsets()))
 
 
+def test_an_output_remembers_that_it_is_flattened():
+    x = jagged(sequences(2, lengths=(3, 2, 7)))
+    sums = torch.compile(lambda x: x.view(-1, 2).sum(1), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(sums(x).view(3, -1), x.sum(2))
+    starts = torch.compile(lambda x: torch.arange(len(x)) * x.size(1), backend="aot_eager")
+    with pytest.raises(RuntimeError, match="multiplying a batch of integers"):
+        x.values()[starts(x)]
+
+
 def test_a_flat_index_is_refused():
     first = torch.compile(
         lambda x: x.view(-1, 2)[torch.arange(len(x)) * x.size(1)], backend="aot_eager"

@@ -289,6 +289,7 @@ def test_a_local_mask_is_tried_only_near_each_query(name):
         LOCAL_MASKS["window"],
         lambda b, h, q, k: (q - k).float().abs().sqrt() < 5,
         lambda b, h, q, k: (k < 3) | (k == q),
+        lambda b, h, q, k: (torch.abs_(gaps := q - k), gaps > 200)[1],
         lambda b, h, q, k: (k > q + 300) & (k < q + 310),
     ],
 )

@@ -104,6 +104,8 @@ def test_a_flattened_batch_gives_each_sequence_its_own_rows(name, lengths):
         lambda flat: flat.view(4, 3, 4),
         lambda flat: flat.view(2, 2, -1, 4),
         lambda flat: flat.view(2, -1),
+        lambda flat: torch.cat([flat[:5].sin(), flat[5:].cos()]).view(4, -1, 4),
+        lambda flat: flat.repeat_interleave(2, 0).view(-1, 2, 4).sum(1).view(4, -1, 4),
         lambda flat: flat.T.reshape(4, 4, -1),
         lambda flat: flat.view(-1, 8).view(4, -1),
     ],
@@ -111,6 +113,25 @@ def test_a_flattened_batch_gives_each_sequence_its_own_rows(name, lengths):
 def test_a_flattened_batch_is_not_cut_into_equal_parts(regroup):
     with pytest.raises(RuntimeError, match="divide a flattened batch of 4 sequences"):
         regroup(jagged(sequences(4, lengths=(1, 5, 2, 4))).view(-1, 4) * 2)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda flat: F.one_hot(flat.argmax(1), 8).to(flat).T @ flat,
+        lambda flat: flat.argmax(1).bincount(minlength=8),
+        lambda flat: torch.arange(8).type_as(flat),
+        lambda flat: F.linear(flat, flat.new_ones(8, 4))[[0, 1, 2]].T,
+    ],
+)
+def test_another_dim_may_have_as_many_elements_as_there_are_rows(other):
+    assert not other(jagged(sequences(4, lengths=(3, 5))).view(-1, 4)).reshape(2, -1).is_nested
+
+
+def test_a_new_tensor_with_as_many_rows_leaves_a_reshape_in_doubt():
+    flat = jagged(sequences(4, lengths=(3, 5))).view(-1, 4)
+    with pytest.raises(RuntimeError, match="divide a flattened batch of 2 sequences"):
+        flat.new_zeros(8, 4).index_add_(0, flat.argmax(1), flat).reshape(2, -1)
 
 
 def test_as_many_rows_as_sequences_leave_a_reshape_in_doubt():

@@ -88,15 +88,39 @@ def test_a_view_sees_a_later_write(name, change, mode):
         check(function, sequences(4), order=int(torch.is_grad_enabled()))
 
 
-def test_a_write_to_a_copy_that_missed_a_change_raises_and_changes_nothing():
-    with torch.inference_mode():
+@pytest.mark.parametrize("mode", MODES)
+def test_a_copy_sees_a_write_through_a_dense_view(mode):
+    with mode():
         x = jagged(sequences(4))
-        stale = x[:, ::2]
-        x.values().add_(1)
-        before = x.clone()
-        with pytest.raises(RuntimeError, match="has changed since"):
-            stale += 1
-        assert torch.equal(x, before)
+        first = x[:, 0]
+        x[1].zero_()
+        first += 1
+        assert x[1][0].tolist() == [1] * 4
+
+
+def test_a_write_to_a_copy_that_missed_a_change_raises_and_changes_nothing():
+    x = jagged(sequences(4))
+    stale = x[:, ::2]
+    x.values().numpy()[:] += 1
+    before = x.clone()
+    with pytest.raises(RuntimeError, match="has changed since"):
+        stale += 1
+    with pytest.raises(RuntimeError, match="two copies of one jagged tensor at once"):
+        torch._foreach_add_([x[:, 0, :2], x[:, 0, 2:]], 1)
+    assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("make", [lambda x: x[:, 0], lambda x: x.view(-1, 4) * 1])
+def test_a_marked_tensor_works_with_the_rest_of_torch(make):
+    marked = make(jagged(sequences(4, dtype=torch.float32)))
+    plain, layer = torch.tensor(marked.tolist()), torch.nn.Linear(4, 2)
+    for use in (
+        lambda t: torch.func.grad(lambda w: (t @ w).sum())(torch.ones(4)),
+        lambda t: torch.vmap(lambda w: t @ w)(torch.ones(2, 4)),
+        lambda t: t.to_sparse().to_dense(),
+        lambda t: torch.jit.trace(layer, t)(t),
+    ):
+        torch.testing.assert_close(use(marked), use(plain))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -9,6 +9,15 @@ namespace {
 constexpr std::string_view kReshapes =
     "_unsafe_view flatten ravel reshape reshape_as unflatten view view_as view_copy";
 
+// No dim of their results follows a dim of their operands.
+constexpr std::string_view kForgetful =
+    "bincount histc histogram unique_consecutive unique_dim _unique2";
+// They sum over the last dim of their first matrix, and the dim before the last of their second.
+constexpr std::string_view kProducts = "addmm addmv baddbmm bmm linear matmul mm mv";
+// Beside the pointwise ops, these keep the dims of an operand that is not their first.
+constexpr std::string_view kFollowOthers =
+    "cat concat concatenate embedding index index_select stack";
+
 bool is_reshape(const Call& call) {
   return is_listed(call.name(), kReshapes) && call.schema().overload_name() != "dtype";
 }
@@ -20,6 +29,13 @@ bool divides(const SymInt& part, const SymInt& whole) {
 // How often the rows follow one another among all the tensor's elements.
 SymInt repeats_in(const Tensor& x, const Flattened& flattened) {
   return product(x.sym_sizes().slice(0, flattened.dim)) * flattened.repeats;
+}
+
+bool is_summed_over(Call& call, const Tensor& operand, int64_t dim) {
+  const int first = call.find("beta") != nullptr ? 1 : 0;
+  const bool is_last = operand.is_same(call.tensor(first)) || call.find("weight") != nullptr;
+  return (first == 0 || !operand.is_same(call.tensor())) &&
+         dim == std::max<int64_t>(operand.dim() - (is_last ? 1 : 2), 0);
 }
 
 // Finds the rows among elements that hold them `repeats` times.
@@ -71,6 +87,14 @@ std::optional<Flattened> flattened_after(Call& call, const Tensor& operand, cons
   if (is_reshape(call)) {
     return located(before, repeats_in(operand, before), result.sym_sizes());
   }
+  const bool is_product = is_listed(call.name(), kProducts);
+  const bool is_followed = is_product || (call[0].isTensor() && operand.is_same(call.tensor())) ||
+                           call.op().hasTag(at::Tag::pointwise) ||
+                           is_listed(call.name(), kFollowOthers) || call.name() == "einsum";
+  if (!is_followed || is_listed(call.name(), kForgetful) ||
+      (is_product && is_summed_over(call, operand, before.dim))) {
+    return std::nullopt;
+  }
   const auto is_alike = [&](const Tensor& x, int64_t d) {
     return known_equal(x.sym_size(d), operand.sym_size(before.dim)) &&
            (!call.returns_view() || known_equal(x.sym_stride(d), operand.sym_stride(before.dim)));
@@ -83,7 +107,17 @@ std::optional<Flattened> flattened_after(Call& call, const Tensor& operand, cons
     return dims;
   };
   if (result.dim() == operand.dim() && is_alike(result, before.dim)) {
-    return before;
+    Flattened after = before;
+    // The sizes of these results may be like the operand's by chance.
+    after.is_exact = before.is_exact && call.name() != "einsum" && !call.name().starts_with("new_");
+    return after;
+  }
+  if (result.dim() == operand.dim() && call.name() != "einsum" &&
+      (!call.returns_view() || dims_alike(result).empty())) {
+    const bool is_reduced = known_equal(result.sym_size(before.dim), 1) && !call.returns_view();
+    return is_reduced
+               ? std::nullopt
+               : std::optional(Flattened{before.rows, before.dim, before.repeats, false, true});
   }
   if (const IValue* named = call.find("dim");
       named != nullptr && (named->isInt() || named->isIntList()) && result.dim() < operand.dim()) {
@@ -99,13 +133,15 @@ std::optional<Flattened> flattened_after(Call& call, const Tensor& operand, cons
     return std::nullopt;
   }
   return Flattened{before.rows, dims[0], before.repeats,
-                   before.is_exact && dims.size() == 1 && dims_alike(operand).size() == 1};
+                   before.is_exact && dims.size() == 1 && dims_alike(operand).size() == 1,
+                   before.is_partial};
 }
 
 std::optional<Tensor> regroup(Call& call, const Flattened& flattened) {
   const SymShape sizes = is_reshape(call) ? sizes_of(call) : SymShape();
   const Tensor x = call.tensor();
-  if (any_ragged(sizes) || flattened.dim >= x.dim()) {
+  if (any_ragged(sizes) || flattened.dim >= x.dim() ||
+      (flattened.is_partial && !divides(flattened.rows->row_count(), x.sym_size(flattened.dim)))) {
     return std::nullopt;
   }
   const auto* inferred =

@@ -48,6 +48,10 @@ Tensor with_marks_after(const Tensor& result, Call& call, std::span<const Operan
     if (result.is_same(operand.plain)) {
       return operand.given;
     }
+    if (!result.unsafeGetTensorImpl()
+             ->unsafe_storage()) { // a sparse tensor, or one of torch.func's
+      return result;
+    }
     if (operand.marks.origin && result.is_alias_of(operand.plain)) {
       marks.origin = operand.marks.origin;
     }
@@ -83,7 +87,10 @@ Results run_marked(Call& call, c10::function_ref<Results(Call&)> next) {
   // A rule's own ops, and a scope's, need only the operands without their marks.
   const bool is_users = !is_in_rule() && Scope::current() == nullptr;
   const bool is_aliased = takes_aliases(call);
-  if (is_users && call[0].isTensor() && !is_jagged(call[0])) {
+  const bool is_recorded = c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+  // An embedding is a flattened batch only if it is marked as one.
+  if (is_users && call[0].isTensor() && !is_jagged(call[0]) &&
+      (call.find("weight") == nullptr || is_marked(call.tensor()))) {
     refuse_scaled_index(call);
   }
   c10::SmallVector<Operand, 2> operands;
@@ -92,13 +99,16 @@ Results run_marked(Call& call, c10::function_ref<Results(Call&)> next) {
       if (!is_marked(x)) {
         return x;
       }
-      Operand operand{x, x, marks_of(x) != nullptr ? *marks_of(x) : Marks(), call.writes(i)};
+      Operand operand{
+          x, x, marks_of(x) != nullptr ? *marks_of(x) : Marks(),
+          call.writes(i) || call.schema().arguments()[i].name().starts_with("running_")};
       operand.marks.origin = origin_of(x);
       if (operand.marks.origin && !is_in_rule() && !(is_jagged(x) && impl_of(x).scope())) {
         bring_up_to_date(x);
       }
       // Autograd must keep no copy's marks, since they lead back to the original's history.
-      if (is_aliased && !is_jagged(x) && (operand.marks.origin || !operand.is_written)) {
+      if (is_aliased && !is_recorded && !is_jagged(x) &&
+          (operand.marks.origin || !operand.is_written)) {
         operand.plain = unmarked_alias(x);
       }
       return operands.emplace_back(std::move(operand)).plain;
@@ -115,6 +125,15 @@ Results run_marked(Call& call, c10::function_ref<Results(Call&)> next) {
   };
   for (const Operand& operand : operands | std::views::filter(is_dense_copy)) {
     require_writable(operand.given);
+  }
+  for (const Operand& operand : operands | std::views::filter(is_dense_copy)) {
+    for (const Operand& other : operands | std::views::filter(is_dense_copy)) {
+      TORCH_CHECK(other.marks.origin == operand.marks.origin ||
+                      !original_of(other.given).is_alias_of(original_of(operand.given)),
+                  call.name(),
+                  ": cannot write to two copies of one jagged tensor at once, since one could undo "
+                  "the other. Write to them in turn");
+    }
   }
   Results results = regrouped ? Results(*regrouped) : next(call);
   for (const Operand& operand : operands | std::views::filter(is_dense_copy)) {

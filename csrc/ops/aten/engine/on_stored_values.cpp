@@ -111,8 +111,7 @@ std::optional<Results> run_on_stored_values(Call& call, const Facts& facts) {
       return std::nullopt;
     }
     const Structure structure = structure_for(result.toTensor(), packed);
-    result =
-        result.toTensor().is_same(given) ? model : wrap({std::move(result).toTensor(), structure});
+    result = result.toTensor().is_same(given) ? model : wrap({result.toTensor(), structure});
   }
   return results;
 }

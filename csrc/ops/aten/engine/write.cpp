@@ -38,7 +38,7 @@ Tensor values_like(const Tensor& x, const Structure& structure) {
 }
 
 // It grows with each of our writes to the tensor's memory, and with those to some other memory. A
-// version counter misses writes in inference mode and through `data`.
+// version counter misses writes through `data`.
 std::atomic<uint32_t>& write_count(const Tensor& x) {
   static std::array<std::atomic<uint32_t>, 1021> counts;
   const auto address =
@@ -292,10 +292,12 @@ void bring_up_to_date(const Tensor& x) {
   }
   const bool has_new_version = version_of(origin->root) != origin->root_version;
   const Tensor& memory = origin->contents.values;
+  // Nothing counts the writes to an inference tensor's dense views.
+  const bool may_differ =
+      has_new_version || (!is_opaque(memory) && (origin->root.is_inference() ||
+                                                 write_count(origin->root) != origin->root_writes));
   // The backward pass needs what the forward pass saw.
-  if ((!has_new_version &&
-       (write_count(origin->root) == origin->root_writes || is_opaque(memory))) ||
-      torch::autograd::get_current_graph_task_id() != -1) {
+  if (!may_differ || torch::autograd::get_current_graph_task_id() != -1) {
     return;
   }
   const Enter in_rule(nullptr, true);

@@ -73,7 +73,7 @@ Tensor Run::take(const Tensor& argument, std::optional<int64_t> place, bool is_c
     block.holds_data = true;
   }
   if (place) {
-    scope_->set_place_of_batch(x, *place);
+    scope_->set_place_of_batch(x, place);
   }
   return x;
 }
