@@ -36,8 +36,8 @@ std::optional<int64_t> first_dim_of_one(const Tensor& x) {
 
 } // namespace
 
-Scope::Scope(int64_t batch, bool hides, const Scope* parent)
-    : batch_(batch),
+Scope::Scope(SymInt batch, bool hides, const Scope* parent)
+    : batch_(std::move(batch)),
       hides_(hides),
       is_resumed_(parent != nullptr),
       graph_task_(parent != nullptr ? parent->graph_task_

@@ -31,14 +31,16 @@ class Scope : public std::enable_shared_from_this<Scope> {
  public:
   // `hides` is false for one sequence that runs as a dense tensor. `parent` is the scope that a
   // backward pass enters again by way of this one.
-  Scope(int64_t batch, bool hides, const Scope* parent = nullptr);
+  Scope(SymInt batch, bool hides, const Scope* parent = nullptr);
 
   // The scope whose own code this thread is running. It is null inside a rule.
   static Scope* watching();
   // The scope that hides the batch from this thread, inside a rule too.
   static Scope* current();
 
-  int64_t batch() const { return batch_; }
+  // It is a symbol only while a graph is traced.
+  const SymInt& sym_batch() const { return batch_; }
+  int64_t batch() const { return batch_.guard_int(__FILE__, __LINE__); }
   bool hides() const { return hides_; }
   bool is_resumed() const { return is_resumed_; }
   // Set while the scope's code runs.
@@ -63,7 +65,7 @@ class Scope : public std::enable_shared_from_this<Scope> {
  private:
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
-  int64_t batch_;
+  SymInt batch_;
   bool hides_, is_resumed_;
   int graph_task_; // the backward pass in which the code was called, or -1
   std::optional<Interruption> interruption_;

@@ -97,6 +97,40 @@ class PythonRun final : public Run {
   std::unordered_set<uint64_t> met_;
 };
 
+// Nodes of a graph enter and leave these, so no Python frame can hold them.
+thread_local std::optional<Run> traced_run;
+
+void end_traced_run() {
+  if (traced_run) {
+    traced_run->exit();
+    traced_run.reset();
+  }
+}
+
+Tensors enter_traced_run(Tensors arguments) {
+  TORCH_CHECK(!traced_run && !arguments.empty(), "a traced scope needs arguments, and cannot nest");
+  const Tensor& first = arguments[0];
+  traced_run.emplace(is_jagged(first) ? structure_of(first).raggedness->batch() : first.sym_size(0),
+                     Run::Traced{});
+  traced_run->enter();
+  for (Tensor& x : arguments) {
+    x = traced_run->take(x, is_jagged(x) ? position_of(x).dim() : 0, false);
+  }
+  return arguments;
+}
+
+Tensors leave_traced_run(Tensors results) {
+  TORCH_CHECK(traced_run, "no traced scope has been entered");
+  Scope& scope = traced_run->scope();
+  for (Tensor& x : results) {
+    const Enter own_work(&scope, true);
+    x = with_real_batch(is_jagged(x) ? x : for_each_sequence(x, scope.sym_batch()),
+                        scope.place_of_batch(x));
+  }
+  end_traced_run();
+  return results;
+}
+
 struct Outside : Enter {
   Outside() : Enter(nullptr) {}
 };
@@ -196,6 +230,9 @@ void define_scope(py::module_& module) {
   define_guard<Unwatched>(module, "Unwatched");
   module.def("storage_of", [](In x) { return reinterpret_cast<uintptr_t>(storage_of(x)); });
   module.def("attach_scope", attach_scope);
+  module.def("enter_traced_run", torch::wrap_pybind_function(enter_traced_run));
+  module.def("leave_traced_run", torch::wrap_pybind_function(leave_traced_run));
+  module.def("end_traced_run", end_traced_run);
   module.def("is_in_scope", [] { return Scope::current() != nullptr; });
   define(module, "split_by", split_by);
   define(module, "refuse", refuse);

@@ -417,7 +417,7 @@ bool folds_heads_after_one(SymIntArrayRef sizes) {
 // In view(1, B, j), the batch dim comes after the ones.
 Tensor reshape_dense(const Tensor& dense, SymIntArrayRef sizes) {
   if (const Scope* scope = Scope::current()) {
-    return (is_jagged(dense) ? dense : for_each_sequence(dense, scope->batch()))
+    return (is_jagged(dense) ? dense : for_each_sequence(dense, scope->sym_batch()))
         .reshape_symint(sizes);
   }
   const auto* ragged = std::ranges::find_if(sizes, is_ragged);

@@ -209,8 +209,8 @@ Tensor rows_at(const Along& along, const SymInt& index) {
     }
   }
   const Tensor& lengths = along.lengths()->lengths();
-  const Tensor positions =
-      checked_index("select", "a sequence", values_or_number(index, lengths), lengths, true);
+  const Tensor positions = checked_index(
+      "select", "a sequence", values_or_number(index, lengths).to(lengths.device()), lengths, true);
   return along.rows().index_select(0, along.segments().starts() + along.per_segment(positions));
 }
 
@@ -329,7 +329,9 @@ Results tensor_split_ragged(Call& call, const Tensor& x, int64_t dim) {
   TORCH_CHECK(count > 0, call.name(), ": expected a number above 0, but got ", count);
   const Tensor& lengths = lengths_along(x, dim);
   for (int64_t i = 0; i < count; ++i) { // the remainder goes to the first pieces, a row to each
-    const Tensor firsts = lengths.div(count, "floor") * i + lengths.remainder(count).clamp_max(i);
+    const Tensor firsts = derived(lengths, [&](const Tensor& each) {
+      return each.div(count, "floor") * i + each.remainder(count).clamp_max(i);
+    });
     const Tensor counts = derived(
         lengths, [&](const Tensor& each) { return (each + (count - 1 - i)).div(count, "floor"); });
     pieces.push_back(ragged_range(x, dim, firsts, counts));

@@ -15,6 +15,8 @@ class Draws {
  public:
   using Rows = std::shared_ptr<const std::vector<int64_t>>;
 
+  // For a run that draws nothing through it.
+  Draws() = default;
   // For a whole batch, for some of its sequences, and for a backward pass.
   explicit Draws(int64_t batch);
   Draws part(std::vector<int64_t> rows) const;
@@ -41,7 +43,6 @@ class Draws {
   // Fills a tensor in the shape of these values.
   using Fill = c10::function_ref<Tensor(const Tensor& like, const at::Generator&)>;
 
-  Draws() = default;
   uint64_t take_number();
   const Draw& next(Tape& tape, size_t& position, Jagged like = {});
   Tensor noise(const Tensor& like, Fill fill);

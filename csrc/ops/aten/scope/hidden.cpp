@@ -5,7 +5,7 @@
 namespace jagged {
 
 Tensor hidden(const Tensor& x) {
-  return is_jagged(x) ? x : for_each_sequence(x, Scope::current()->batch());
+  return is_jagged(x) ? x : for_each_sequence(x, Scope::current()->sym_batch());
 }
 
 Tensor number_of_each(const Tensor& numbers) {
@@ -28,7 +28,7 @@ Tensor wrap_hidden(const Tensor& rows, const RaggednessPtr& lengths) {
 Rows::Rows(const Tensor& x) {
   TORCH_CHECK_NOT_IMPLEMENTED(x.dim() > 0 && !any_ragged(x.sym_sizes().slice(1)),
                               "expected rows of a regular shape, but got shape ", x.sym_sizes());
-  const Jagged all = make_ragged("rows", batch_first(hidden(x)), 1, Scope::current()->batch());
+  const Jagged all = make_ragged("rows", batch_first(hidden(x)), 1, Scope::current()->sym_batch());
   values = all.values;
   lengths = all.structure.raggedness;
   count_ = x.sym_size(0);

@@ -42,6 +42,9 @@ Run::Run(const Run& forward, Resumed)
       is_whole_(forward.is_whole_),
       draws_(forward.draws_.resumed()) {}
 
+Run::Run(SymInt batch, Traced)
+    : scope_(std::make_shared<Scope>(std::move(batch), true)), is_traced_(true) {}
+
 Run::~Run() {
   scope_->watcher = nullptr;
 }
@@ -67,7 +70,7 @@ void Run::exit() {
 Tensor Run::take(const Tensor& argument, std::optional<int64_t> place, bool is_copy) {
   const Enter own_work(scope_.get(), true);
   const Tensor x = scope_->hides() ? with_batch_of_one(argument) : argument;
-  if (storage_of(x) != nullptr) {
+  if (!is_traced_ && storage_of(x) != nullptr) {
     Memory::Block& block = memory_.block_of(x);
     block.is_made = is_copy;
     block.holds_data = true;
@@ -91,6 +94,9 @@ Tensor Run::adopt(const Tensor& result, bool holds_data) {
 }
 
 void Run::stand_for_view(const Tensor& copy, const Tensor& dense) {
+  if (is_traced_) {
+    return;
+  }
   share(dense);
   const StorageKey source = storage_of(resolve(dense));
   if (storage_of(copy) != nullptr) {
@@ -142,6 +148,7 @@ std::vector<std::pair<Tensor, Tensor>> Run::finish() {
 }
 
 void Run::interrupt(const Interruption& why) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!is_traced_, "the code cannot be one graph, because ", why.cause);
   TORCH_CHECK(false, "batched: the code was stopped, because ", why.cause);
 }
 
@@ -369,8 +376,47 @@ Results Run::run(Call& call) {
   return results;
 }
 
+Results Run::run_traced(Call& call) {
+  const OpFacts facts = facts_of(call.op());
+  Lead lead;
+  bool is_hidden = false;
+  call.for_each_tensor([&](const Tensor& x) {
+    if (has_hidden_batch(x)) {
+      is_hidden = true;
+      lead.consider(*scope_, x);
+    }
+  });
+  if (facts.drawing != Drawing::None && Draws::is_drawing(call) && !Draws::is_shared(call) &&
+      !is_jagged(call[0])) {
+    scope_->refuse("it draws random numbers in a shape of its own");
+  }
+  if (!is_hidden && !call.has_ragged_size()) {
+    const Enter outside(nullptr);
+    return call.finish();
+  }
+  if (call.writes(0) && !is_jagged(call[0])) {
+    scope_->refuse("it writes each sequence's values into a dense tensor");
+  }
+  if (!is_hidden && !facts.is_like_rule && call.returns_view()) {
+    call[0] = for_each_sequence(call.tensor(), scope_->sym_batch());
+  }
+  Results results;
+  try {
+    results = call.run();
+  } catch (const c10::Error& error) {
+    scope_->refuse(first_line(error));
+  }
+  if (!call.arguments().empty() && facts.written.none()) {
+    follow_batch(*scope_, call, facts, lead, results);
+  }
+  return results;
+}
+
 void Run::serve(const c10::OperatorHandle& op, Stack* stack) {
   const Enter in_rule(scope_.get(), true);
+  if (is_traced_) {
+    return Call::serve(op, stack, [&](Call& call) { return run_traced(call); });
+  }
   // The ops of a backward pass that the code has started are autograd's, not the code's own.
   if (torch::autograd::get_current_graph_task_id() != graph_task_ && !scope_->is_resumed()) {
     const Enter unwatched(Scope::current(), scope_->hides());
@@ -381,6 +427,14 @@ void Run::serve(const c10::OperatorHandle& op, Stack* stack) {
 
 void Run::write(Stack tensors, c10::function_ref<void(Stack)> body) {
   const Enter in_rule(scope_.get(), true);
+  if (is_traced_) {
+    if (!is_jagged(tensors[0]) && std::ranges::any_of(tensors, [](const IValue& x) {
+          return is_jagged(x);
+        })) {
+      scope_->refuse("it writes each sequence's values into a dense tensor");
+    }
+    return body(std::move(tensors));
+  }
   const Operands operands = read(tensors, {});
   tensors[0] = before_write(tensors[0].toTensor(), operands, operands.is_hidden);
   if (!scope_->hides()) {

@@ -23,6 +23,10 @@ class Run : public Watcher {
   // For the backward pass of what `forward` computed.
   struct Resumed {};
   Run(const Run& forward, Resumed);
+  // For code that becomes one graph. That cannot start again, so whatever would stop the code is an
+  // error, and the run keeps no record of memory or of random numbers.
+  struct Traced {};
+  Run(SymInt batch, Traced);
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
   ~Run() override;
@@ -79,6 +83,7 @@ class Run : public Watcher {
   };
 
   Results run(Call& call);
+  Results run_traced(Call& call);
   Operands read(torch::jit::Stack& arguments, OpFacts::Arguments templates);
   void check(const Tensor& x, Memory::Block* block);
   void meet_collective(const Call& call);
@@ -88,7 +93,7 @@ class Run : public Watcher {
   void note(const Tensor& result, const Operands& operands);
 
   ScopePtr scope_;
-  bool is_whole_ = true, has_communicated_ = false;
+  bool is_whole_ = true, has_communicated_ = false, is_traced_ = false;
   Memory memory_;
   Journal journal_;
   Draws draws_;
