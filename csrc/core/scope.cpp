@@ -22,7 +22,7 @@ bool has_size_one(const Tensor& x, int64_t dim) {
   const int64_t stored = position_of(x).stored_dim(dim);
   const Tensor& values = impl_of(x).values();
   return dim >= 0 && stored <= values.dim() && !structure_of(x).is_ragged(stored) &&
-         values.size(stored - 1) == 1;
+         is_number(values.sym_size(stored - 1), 1);
 }
 
 std::optional<int64_t> first_dim_of_one(const Tensor& x) {
@@ -66,7 +66,7 @@ void Scope::split(std::string cause, std::vector<int64_t> answers) {
 
 bool Scope::shows_batch() const {
   const int task = torch::autograd::get_current_graph_task_id();
-  return state.scope == nullptr && !state.is_in_rule && watcher == nullptr &&
+  return state.scope == nullptr && !state.is_in_rule && watcher == nullptr && !has_examples &&
          (task == -1 || task == graph_task_);
 }
 

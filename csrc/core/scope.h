@@ -43,6 +43,8 @@ class Scope : public std::enable_shared_from_this<Scope> {
   int64_t batch() const { return batch_.guard_int(__FILE__, __LINE__); }
   bool hides() const { return hides_; }
   bool is_resumed() const { return is_resumed_; }
+  // Its tensors are a tracer's examples, which must keep their shapes after the code has returned.
+  bool has_examples = false;
   // Set while the scope's code runs.
   std::atomic<Watcher*> watcher = nullptr;
 

@@ -234,6 +234,7 @@ void define_scope(py::module_& module) {
   module.def("leave_traced_run", torch::wrap_pybind_function(leave_traced_run));
   module.def("end_traced_run", end_traced_run);
   module.def("is_in_scope", [] { return Scope::current() != nullptr; });
+  module.def("is_of_a_scope", [](In x) { return is_jagged(x) && impl_of(x).scope() != nullptr; });
   define(module, "split_by", split_by);
   define(module, "refuse", refuse);
   define(module, "hide", hide);

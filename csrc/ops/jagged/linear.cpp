@@ -100,9 +100,4 @@ std::vector<Definition> linear_primitives() {
                  {linear_derivative, Keep::Factors})};
 }
 
-TORCH_LIBRARY_FRAGMENT(jagged, m) {
-  define_like_rule(m, "_faster_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
-                   faster_linear);
-}
-
 } // namespace jagged

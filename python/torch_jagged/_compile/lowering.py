@@ -284,6 +284,8 @@ class _Lowering:
                 if marks[0] is not None:
                     places.append(add(self.graph.call_function(flattened_offsets, (node,))))
                 return _Output(places, is_copy=is_copy, marks=marks)
+            if _C.is_of_a_scope(fake):
+                raise _Unserved("a model keeps a tensor from its scope, as for a hook")
             if self.at_break and (_C.is_undecided(fake) or _C.is_copy(fake)):
                 raise _Unserved(
                     "a copy for a view, or a tensor made from sizes, crosses a graph break"
@@ -378,7 +380,15 @@ def _without_row_checks(module: fx.GraphModule) -> Function:
     for node in module.graph.nodes:
         node.meta = {}  # real and fake examples, which must not outlive the compiler
     module.recompile()
-    return module.forward
+
+    def run(*arguments: Any) -> Sequence[Any]:
+        try:
+            results: Sequence[Any] = module.forward(*arguments)
+            return results
+        finally:
+            _C.end_traced_run()
+
+    return run
 
 
 class _Backend:
@@ -400,6 +410,7 @@ class _Backend:
             return eager
         finally:
             lowered.reset(token)
+            _C.end_traced_run()
         lowering.forget_the_graph()
 
         def run(*arguments: Any) -> Sequence[Any]:
@@ -409,6 +420,7 @@ class _Backend:
                 try:
                     return lowering.run(compiled, arguments)
                 except RuntimeError as error:
+                    _C.end_traced_run()
                     # A graph checks what it assumed of the lengths. Eager code may need less.
                     if lowering.written:
                         raise

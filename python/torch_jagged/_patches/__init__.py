@@ -80,13 +80,20 @@ _imports = [
 
 
 def _restore() -> None:
-    global _catches_sizes
-    _catches_sizes = False
     for hook in _imports:
         hook.stop()
     while _originals:
         function, code = _originals.popitem()
         function.__code__ = code
+    release_sizes()
+
+
+def release_sizes() -> None:
+    """Undoes `catch_sizes()`, unless `enable()` still needs it."""
+    global _catches_sizes
+    if _originals:
+        return
+    _catches_sizes = False
     _C.catch_ragged_arguments([], [], RaggedNumber, size_calls.call)
     _C.catch_ragged_slices(torch._C.TensorBase, RaggedSize, None)
 

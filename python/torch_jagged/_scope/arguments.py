@@ -88,9 +88,11 @@ class Holder(NamedTuple):
 
 
 class Arguments:
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], naming: Naming) -> None:
-        self.args, self.kwargs = args, kwargs
-        self.count = 0
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], naming: Naming, count: int = 0
+    ) -> None:
+        """The caller may know the `count` of sequences. Otherwise a jagged argument gives it."""
+        self.args, self.kwargs, self.count = args, kwargs, count
         self.columns: list[Column] = []
         self.shared: list[tuple[Path, Tensor]] = []
         self.objects: list[Any] = []  # those that lead to no column, and that the code may change
@@ -98,8 +100,8 @@ class Arguments:
         self._naming = naming
         self._found: dict[tuple[int, bool, str | None], Column | Holder | None] = {}
         self._items = 0
-        self._scan_all(names_count=False)
-        if naming.paths and self.count:  # Only now is the size of the batch known.
+        self._scan_all(names_count=count > 0)
+        if naming.paths and self.count and not count:  # Only now is the size of the batch known.
             self.columns, self.shared, self.objects, self._found, self._items = [], [], [], {}, 0
             self._scan_all(names_count=True)
 

@@ -23,10 +23,14 @@ from .state import Change, changes_since, copy_of, fill, new_weights, restore
 # Why the whole batch had to run as the loop, by the training flags of the modules.
 Refusals = dict[bytes, str]
 
-# The loop would meet these too.
-_FINAL = (Warning, MemoryError, torch.OutOfMemoryError, StopRecomputation)
+# The loop, or any other way to run the code, would meet these too.
+FINAL = (Warning, MemoryError, torch.OutOfMemoryError, StopRecomputation)
 # How often the average sequence may start again, before the loop is cheaper.
 _MOST_RESTARTS = 4
+
+
+class NeedsLoop(Exception):
+    """Each sequence would have to run alone, which the caller has ruled out. Nothing has changed."""
 
 
 class Stop(NamedTuple):
@@ -45,8 +49,8 @@ def _grouped(rows: list[int], keys: Iterable[Hashable]) -> list[list[int]]:
 
 
 class Call:
-    def __init__(self, fn: Callable[..., Any], arguments: Arguments) -> None:
-        self.fn, self.arguments = fn, arguments
+    def __init__(self, fn: Callable[..., Any], arguments: Arguments, may_loop: bool = True) -> None:
+        self.fn, self.arguments, self.may_loop = fn, arguments, may_loop
         self.snapshot = _C.Snapshot(fn, arguments.objects, MOST_DEPTH)
         self.changes: dict[int, Change] = {}
         self.runs = [_C.Run(arguments.count)]
@@ -141,6 +145,8 @@ class Call:
         return Part(run, rows, form)
 
     def _loop(self, rows: list[int], cause: str) -> list[Part]:
+        if not self.may_loop:
+            raise NeedsLoop(cause)
         parts = [self._new_part(self.runs[0], [row], Form.DENSE) for row in rows]
         for row, part in zip(rows, parts, strict=True):
             try:
@@ -212,7 +218,7 @@ class Call:
             part.run.undo()
             restore(self.snapshot)
         if error is not None and (
-            isinstance(error, _FINAL) or not isinstance(error, Exception | Interrupted)
+            isinstance(error, FINAL) or not isinstance(error, Exception | Interrupted)
         ):
             raise error
         rows = part.rows or list(range(self.arguments.count))

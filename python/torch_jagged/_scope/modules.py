@@ -30,6 +30,7 @@ __all__ = [
     "may_be_replayed",
     "may_run_again",
     "modules_in",
+    "pre_hook_count",
     "version_of",
 ]
 
@@ -69,6 +70,10 @@ def may_run_again() -> bool:
 
 def forward_hook_count(module: nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
+
+
+def pre_hook_count(module: nn.Module) -> int:
+    return len(module._forward_pre_hooks)
 
 
 def is_in_backward() -> bool:

@@ -11,9 +11,8 @@ import dis
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
 from types import FrameType
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import torch
 from torch import SymInt, Tensor
@@ -27,15 +26,6 @@ ADVICE = "torch_jagged.batched runs code that needs one number"
 ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "sym_min", "sym_max", "truediv", "pow")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _CONTAINS = dis.opmap["CONTAINS_OP"]
-
-
-class Referee(Protocol):
-    """Outside a scope, it is asked what a comparison of a ragged number gives."""
-
-    def settle(self, answers: bool | list[bool], number: "RaggedNumber") -> bool: ...
-
-
-referee: ContextVar[Referee | None] = ContextVar("referee", default=None)
 
 
 class UnhashableSize(TypeError):
@@ -110,8 +100,6 @@ class RaggedNumber:
         if not _are_numbers(other):
             return NotImplemented
         answers = _C.compare(_operand(self), code, _operand(other))
-        if asked := referee.get():
-            return asked.settle(answers, self)
         if isinstance(answers, bool):
             return answers
         # torch's own Python compares sizes to check shapes, and means the whole batch.

@@ -9,6 +9,8 @@
 #include "ops/aten/engine/run_aligned.h"
 #include "ops/aten/engine/undecided.h"
 
+#include <torch/csrc/autograd/graph_task.h>
+
 namespace jagged {
 namespace {
 
@@ -200,6 +202,10 @@ std::optional<Results> run_for_a_scope(Call& call) {
   if (!scope) {
     return std::nullopt;
   }
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !scope->has_examples || torch::autograd::get_current_graph_task_id() != -1 ||
+          call.name().starts_with("sym_"),
+      call.name(), ": a graph cannot use a tensor that a model has kept from its scope");
   if (!scope->shows_batch()) {
     const Enter in_rule(scope.get(), true);
     return call.finish();

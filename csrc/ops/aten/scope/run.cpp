@@ -43,7 +43,9 @@ Run::Run(const Run& forward, Resumed)
       draws_(forward.draws_.resumed()) {}
 
 Run::Run(SymInt batch, Traced)
-    : scope_(std::make_shared<Scope>(std::move(batch), true)), is_traced_(true) {}
+    : scope_(std::make_shared<Scope>(std::move(batch), true)), is_traced_(true) {
+  scope_->has_examples = is_being_traced();
+}
 
 Run::~Run() {
   scope_->watcher = nullptr;

@@ -1,50 +1,54 @@
 """Runs transformers models on real tokens only.
 
-`forward` and `generate` take the place of a model's two methods. Each tries several ways to serve a
-call, fastest first, and `ladder` keeps the first that `check` finds equal to the model's own.
+`forward` and `generate` take the place of a model's two methods. Both run the backbone in a scope,
+which gives each sequence its own result. docs/architecture.md says what each file does.
 """
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from transformers import PreTrainedModel
 
-from . import attention, trainer
+from . import patches
 from .forward import _Forward
 from .generate import Generate
-from .methods import Replicate
+from .methods import Method, Replicate
+from .scores import TransitionScores
+from .speech import SpecAugment
 
 __all__ = ["adapt", "restore"]
 
-_Model = TypeVar("_Model", bound=torch.nn.Module)
-
-attention.install()
-trainer.install()
+_Model = TypeVar("_Model")
+_METHODS: tuple[type[Method], ...] = (_Forward, Generate, TransitionScores, SpecAugment, Replicate)
 
 
-def _models_in(op: str, module: torch.nn.Module) -> list[PreTrainedModel]:
+def _models_in(op: str, holder: Any) -> list[PreTrainedModel]:
+    module = holder if isinstance(holder, torch.nn.Module) else getattr(holder, "model", None)
     inner = module.modules() if isinstance(module, torch.nn.Module) else ()
     found = [model for model in inner if isinstance(model, PreTrainedModel)]
     if not found:
-        raise TypeError(f"{op}: expected a transformers model, but got a {type(module).__name__}")
+        raise TypeError(
+            f"{op}: expected a transformers model or pipeline, but got a {type(holder).__name__}"
+        )
     return found
 
 
 def adapt(model: _Model) -> _Model:
     """Makes a transformers model take jagged input, and skip the padding of padded input.
 
-    Jagged `input_ids` give jagged outputs, in `forward` and in `generate`. A padded call gives the
-    same result as before at every real position. The model's outputs at masked positions are zeros.
-    If a call cannot be packed, it runs as before and gives a `FallbackWarning`.
+    Jagged inputs give jagged outputs, in `forward` and in `generate`. A padded call gives the same
+    result as before at every real position, and its outputs at the padding are zeros. If it cannot
+    skip the padding, it runs as before and gives a `FallbackWarning`.
 
     Args:
-        model: A transformers model, or a module that holds some. It is changed in place.
+        model: A transformers model, a module that holds some, or a pipeline. It is changed in
+            place.
 
     Returns:
         `model`.
     """
     for inner in _models_in("adapt", model):
-        for method in (_Forward, Generate, Replicate):
+        for method in _METHODS:
             method.attach(inner)
     return model
 
@@ -53,12 +57,14 @@ def restore(model: _Model) -> _Model:
     """Undoes `adapt`.
 
     Args:
-        model: A transformers model, or a module that holds some. It is changed in place.
+        model: A transformers model, a module that holds some, or a pipeline. It is changed in
+            place.
 
     Returns:
         `model`.
     """
     for inner in _models_in("restore", model):
-        for method in (_Forward, Generate, Replicate):
+        for method in _METHODS:
             method.detach(inner)
+    patches.remove_if_unused()
     return model

@@ -1,109 +1,53 @@
-"""Sends a model's attention to the fused kernels, whichever implementation its config names.
+"""Sends the attention of a model in a scope to the fused kernels.
 
-Where the model asks for a mask, it gets a `Band`. Where that reaches the attention interface, the
-kernel runs. The config stays as it is, because models branch on the implementation's name.
+It stands in for transformers' own "sdpa" and "eager" functions alone. Any other runs in the scope
+as it is. The config stays as it is too, because models branch on the implementation's name.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ..._scope.modules import is_in_backward
-from ..._tensor.internals import is_ragged
+from ... import _C
+from ..._scope.traced import on_whole_batch
 from ..._tensor.tensor import JaggedTensor
 from ..._tensor.validate import offsets_of, parts_of
 from .context import current
+from .masks import Band, is_always, without_bands
 
 _ops = torch.ops.jagged
-
-
-class Band:
-    """Which keys a query sees: those up to `left` before it and `right` after it, or `pairs`.
-
-    It is no tensor. A model that computes with its mask fails, and then runs its own attention.
-    """
-
-    def __init__(
-        self, left: int | None = None, right: int | None = None, pairs: Tensor | None = None
-    ) -> None:
-        self.left, self.right, self.pairs = left, right, pairs
-
-    def as_pairs(self, query: Tensor, key: Tensor) -> Tensor | None:
-        if self.right is None:
-            return self.pairs
-        rows, columns = (torch.arange(x.size(2), device=x.device) for x in (query, key))
-        distance = columns[None] - rows[:, None]
-        if self.left is None:
-            return distance <= self.right
-        return (distance >= -self.left) & (distance <= self.right)
-
-
-def _is_full(mask: Tensor | None) -> bool:
-    if mask is None or any(mask is known for known in current.full_masks):
-        return True
-    return not torch.compiler.is_compiling() and bool(mask.all())
-
-
-def _band(options: dict[str, Any]) -> Band:
-    # These flags say that no other rule has been laid over the usual one.
-    causal = options.get("allow_is_causal_skip")
-    is_usual = causal or options.get("allow_is_bidirectional_skip")
-    mask: Any = options.get("attention_mask")
-    window = options.get("local_size")
-    chunk = getattr(options.get("config"), "attention_chunk_size", None)
-    if is_usual and _is_full(mask) and (window is None or window != chunk):
-        if window is None:
-            return Band(right=0 if causal else None)
-        return Band(window - 1, 0) if causal else Band(window, window)
-    device, batch = options.get("device"), options["batch_size"]
-    queries, keys = (
-        torch.arange(options[name], device=device).expand(batch, -1)
-        for name in ("q_length", "kv_length")
-    )
-    sequences = torch.arange(batch, device=device).view(-1, 1, 1, 1)
-    queries = queries[:, None, :, None] + options.get("q_offset", 0)
-    head = sequences.new_zeros(1, 1, 1, 1)
-    pairs = options["mask_function"](sequences, head, queries, keys[:, None, None])
-    return Band(pairs=pairs if _is_full(mask) else pairs & mask[:, None, None])
-
-
-def _masking(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def make_mask(*args: Any, **options: Any) -> Any:
-        # Dynamo shows whether a mask is jagged, but not whether a size is ragged.
-        if current.fuses and (
-            isinstance(options.get("attention_mask"), JaggedTensor)
-            or is_ragged(options.get("q_length"))
-            or is_ragged(options.get("kv_length"))
-        ):
-            return _band(options)
-        return original(*args, **options)
-
-    return make_mask
+_MODELS = os.path.join(os.path.dirname(transformers.__file__), "models", "")
+_SDPA = sdpa_attention_forward
 
 
 def _rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """(batch, heads, j, features) as the primitive takes it, and the offsets."""
+    """(batch, j, ...) as the primitive takes it, and the offsets."""
     if x.is_nested:
-        return parts_of("adapt", x.transpose(1, 2))
-    return x.transpose(1, 2).flatten(0, 1), torch.arange(len(x) + 1, device=x.device) * x.size(2)
+        return parts_of("adapt", x)
+    return x.flatten(0, 1), torch.arange(len(x) + 1, device=x.device) * x.size(1)
 
 
-def _with_options(query: Tensor, key: Any, value: Any, **options: Any) -> Any:
+def _in_band(query: Tensor, key: Any, value: Any, marks: Any = None, **options: Any) -> Any:
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     queries, offsets = _rows(query)
-    key, value = key.transpose(1, 2), value.transpose(1, 2)
-    if key.is_nested and key.lengths() is not None and value.offsets() is key.offsets():
+    if marks is not None:
+        places = _rows(marks)[0].nonzero()[:, 0]
+        keys, values = (_rows(x)[0].index_select(0, places) for x in (key, value))
+        key_offsets = offsets_of(marks.sum(1))
+    elif key.is_nested and key.lengths() is not None and value.offsets() is key.offsets():
         # A cache, which is read where it lies.
         keys, values = key.values(), value.values()
         key_offsets = offsets_of(key.lengths())
         options["key_starts"] = key.offsets()[:-1]
     else:
-        (keys, key_offsets), (values, _) = (_rows(x.transpose(1, 2)) for x in (key, value))
+        (keys, key_offsets), (values, _) = _rows(key), _rows(value)
     mixed: Tensor = _ops.attention(
         queries, keys, values, offsets, key_offsets, align_end=True, **options
     )
@@ -112,72 +56,109 @@ def _with_options(query: Tensor, key: Any, value: Any, **options: Any) -> Any:
     return mixed.unflatten(0, (len(query), -1))
 
 
-def _fused(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    band: Band,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    position_bias: Tensor | None = None,
-    **others: Any,
-) -> Any:
-    s_aux = others.pop("sinks", s_aux)
-    for name, other in others.items():
-        if isinstance(other, Tensor) and other.is_floating_point():
-            raise NotImplementedError(f"the fused attention has no argument {name}")
-    has_options = bool(softcap) or s_aux is not None
-    has_pairs = band.pairs is not None or position_bias is not None
-    if has_options and has_pairs:
-        raise NotImplementedError("a soft cap or sinks cannot be fused with a mask over all pairs")
-    if has_options or (band.left is not None and not has_pairs):
-        return _with_options(
-            query,
-            key,
-            value,
-            causal=band.right == 0,
-            window_left=band.left,
-            window_right=band.right or None,
-            scale=scaling,
-            dropout_p=dropout,
-            softcap=softcap or None,
-            sinks=s_aux,
-        )
-    # A dense query is one step against a cache, all of which lies before it.
-    causal = band.right == 0 and query.is_nested
-    mask = band.as_pairs(query, key) if has_pairs and query.is_nested else band.pairs
-    if position_bias is not None:
-        mask = position_bias if mask is None else torch.where(mask, position_bias, -torch.inf)
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Tensor | None:
+    """None if no kernel covers the call. `causal` counts only where there is no mask."""
+    causal, bias = options.pop("causal"), options.pop("bias")
+    has_extras = options["softcap"] is not None or options["sinks"] is not None
+    if isinstance(mask, Band):
+        is_simple = mask.left is None and mask.keys is None and not has_extras
+        if not is_simple and bias is None:
+            reach = {"window_left": mask.left, "window_right": mask.right or None}
+            attend = functools.partial(_in_band, causal=mask.right == 0, **reach, **options)
+            marks = () if mask.keys is None else (mask.keys,)
+            return on_whole_batch(attend, query, key, value, *marks)
+        mask, causal = (None, mask.right == 0) if is_simple else (mask.as_tensor(), False)
+    rows, columns = query.size(2), key.size(2)
+    causal = causal and mask is None and not is_always(rows, 1)
+    if has_extras or (causal and rows != columns):
+        return None
+    if bias is not None:
+        if causal:
+            places = torch.arange(rows, device=query.device)
+            mask, causal = places[:, None] >= places[None], False
+        if mask is None or mask.is_floating_point():
+            mask = bias if mask is None else bias + mask
+        else:
+            mask = torch.where(mask, bias, torch.finfo(bias.dtype).min)
     mixed = F.scaled_dot_product_attention(
-        query, key, value, mask, dropout, causal and mask is None, scale=scaling, enable_gqa=True
+        query,
+        key,
+        value,
+        mask,
+        options["dropout_p"],
+        causal,
+        scale=options["scale"],
+        enable_gqa=True,
     )
     return mixed.transpose(1, 2).contiguous()
 
 
+def _as_sdpa(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    **others: Any,
+) -> Tensor | None:
+    if others.get("softcap") is not None or others.get("output_attentions"):
+        return None  # for its own complaint
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    options = {"dropout_p": dropout, "scale": scaling, "softcap": None, "sinks": None}
+    return _fused(query, key, value, attention_mask, causal=causal, bias=position_bias, **options)
+
+
+def _as_eager(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *positional: Any,
+    **named: Any,
+) -> Tensor | None:
+    """Only a band shows that the model could have used another function, and needs no weights."""
+    options = {
+        "dropout_p": named.pop("dropout", 0.0) * module.training,
+        "scale": named.pop("scaling", None),
+        "softcap": named.pop("softcap", None) or None,
+        "sinks": named.pop("sinks", named.pop("s_aux", None)),
+        "bias": named.pop("position_bias", None),
+    }
+    has_more = any(isinstance(x, Tensor) and x.is_floating_point() for x in named.values())
+    if positional or has_more or not isinstance(attention_mask, Band):
+        return None
+    return _fused(query, key, value, attention_mask, causal=False, **options)
+
+
 def _attend(
-    original: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any
+    original: Callable[..., Any], fused: Any, module: torch.nn.Module, *args: Any, **kwargs: Any
 ) -> Any:
-    if len(args) == 3 and type(kwargs.get("attention_mask")) is Band:
-        args = (*args, kwargs.pop("attention_mask"))
-    if len(args) == 4 and type(args[3]) is Band:
-        return _fused(*args, **kwargs), None
+    if fused and len(args) >= 3 and all(isinstance(x, JaggedTensor) for x in args[:3]):
+        mixed = fused(module, *args, **kwargs)
+        if mixed is not None:
+            return mixed, None
+    args, kwargs = without_bands((args, kwargs))
     return original(module, *args, **kwargs)
 
 
-def install() -> None:
-    for name, function in list(AttentionMaskInterface().items()):
-        AttentionMaskInterface.register(name, _masking(function))
+def _is_models_own(function: Any) -> bool:
+    return hasattr(function, "__code__") and function.__code__.co_filename.startswith(_MODELS)
 
-    # Registering cannot serve here: each model brings its own function for "eager".
-    find = AttentionInterface.get_interface
 
-    @functools.wraps(find)
-    def get_interface(self: AttentionInterface, *args: Any, **kwargs: Any) -> Any:
-        original = find(self, *args, **kwargs)
-        # A checkpoint runs a layer again in backward, outside the adapted call.
-        may_get_band = current.fuses or (not torch.compiler.is_compiling() and is_in_backward())
-        return functools.partial(_attend, original) if may_get_band else original
+def lookup(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For `AttentionInterface.get_interface`, since each model brings its own "eager" function."""
 
-    AttentionInterface.get_interface = get_interface  # type: ignore[method-assign]
+    def find(interface: Any, *args: Any, **kwargs: Any) -> Any:
+        found = original(interface, *args, **kwargs)
+        # A checkpoint runs a layer again in the scope, but outside the adapted call.
+        if not (current.is_in_backbone if torch.compiler.is_compiling() else _C.is_in_scope()):
+            return found
+        fused = _as_sdpa if found is _SDPA else _as_eager if _is_models_own(found) else None
+        return functools.partial(_attend, found, fused)
+
+    return find

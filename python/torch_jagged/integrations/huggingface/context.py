@@ -10,24 +10,29 @@ class _Current(threading.local):
     """Dynamo can trace a thread's own attributes, but not a ContextVar."""
 
     def __init__(self) -> None:
-        self.is_inside = False  # If so, inner models leave their calls as they are.
-        self.is_checking = False  # whether the call is only a check
-        self.fuses = False  # whether attention goes to the fused kernels
+        self.is_inside = False  # Inner models leave their calls as they are.
+        self.is_in_head = False  # Inner models leave their dense calls as they are.
+        self.is_padded = False  # The jagged tensors stand for a padded call, which can take over.
+        self.is_trial = False
+        self.is_in_backbone = False  # so in a scope, or in its loop
+        self.takes_bands = False  # The model hands its masks to an attention function.
         self.full_masks: tuple[Tensor, ...] = ()  # known to hold only ones
 
 
 current = _Current()
 
 
-class Inside:
-    """The context in which an adapted model runs its own code."""
+class Setting:
+    """Gives `current` these attributes while it lasts."""
 
-    def __init__(self, fuses: bool = False, full_masks: tuple[Tensor, ...] = ()) -> None:
-        self.state = True, fuses, full_masks
+    def __init__(self, **values: Any) -> None:
+        self.values = values
 
     def __enter__(self) -> None:
-        self.before = current.is_inside, current.fuses, current.full_masks
-        current.is_inside, current.fuses, current.full_masks = self.state
+        self.before = {name: getattr(current, name) for name in self.values}
+        for name, value in self.values.items():
+            setattr(current, name, value)
 
     def __exit__(self, *error: Any) -> None:
-        current.is_inside, current.fuses, current.full_masks = self.before
+        for name, value in self.before.items():
+            setattr(current, name, value)

@@ -1,250 +1,137 @@
-"""The ways to generate. All of them go through transformers' own `generate`."""
+"""Greedy search and sampling on real tokens. transformers' `generate` sets everything up for it."""
 
-import contextlib
-import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import (
-    DynamicCache,
-    EncoderNoRepeatNGramLogitsProcessor,
-    EncoderRepetitionPenaltyLogitsProcessor,
-    LogitsProcessorList,
-    MaxLengthCriteria,
-    PrefixConstrainedLogitsProcessor,
-    PreTrainedModel,
-    StopStringCriteria,
-)
+from transformers import GenerationConfig, LogitsProcessorList, StopStringCriteria
+from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
+from ..._scope.call import FINAL, Refusals
 from ..._tensor.convert import from_lengths, to_padded
 from ..._tensor.tensor import JaggedTensor
-from .call import MASK, filling
-from .growing import GrowingCache, StepFailed
-from .ladder import Way, following
-from .linear import faster_layers
-from .rules import KNOW_NO_ROWS, ByLength, Forced, Stops, is_blind_to_padding
-from .streams import Stream, holds_keys_and_values
-
-_READ_THE_SOURCE = (EncoderNoRepeatNGramLogitsProcessor, EncoderRepetitionPenaltyLogitsProcessor)
+from ..._tensor.warnings import cause_of
+from .backbone import run_backbone
+from .conventions import MASK, filling
+from .logits_rules import without_padding
+from .request import Request, Unserved
+from .steps import Steps
 
 
-@dataclasses.dataclass
-class Request:
-    """A call of `generate`."""
-
-    model: PreTrainedModel
-    own: Callable[..., Any]
-    takes_mask: bool
-    ids: Tensor  # jagged, or else padded on the left
-    options: dict[str, Any]  # all other arguments, by name
-    forced: Forced | None = None  # for a check, in place of the caller's rules
-
-    def setting(self, name: str) -> Any:
-        if name in self.options:
-            return self.options[name]
-        value = getattr(self.options.get("generation_config"), name, None)
-        return getattr(self.model.generation_config, name, None) if value is None else value
-
-    def with_mask(self, mask: Tensor, options: dict[str, Any]) -> dict[str, Any]:
-        """Without a mask, transformers would take any pad token in a prompt for padding."""
-        return {MASK: mask.long()} | options if self.takes_mask else options
+class StepFailed(Unserved):
+    """The cause lies in the model, and so holds for later calls too."""
 
 
-def _join(rows: list[Tensor]) -> Tensor:
+def join_rows(rows: list[Tensor]) -> Tensor:
     return from_lengths(torch.cat(rows), list(map(len, rows)))
 
 
-def _rules(
-    model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **_: Any
-) -> Any:
-    return [*logits_processor, *stopping_criteria]
+def results_of(model: Any) -> Callable[..., Any]:
+    is_pair = model.config.is_encoder_decoder
+    return GenerateEncoderDecoderOutput if is_pair else GenerateDecoderOnlyOutput
 
 
-class Loop(Way):
-    """transformers' loop for greedy search and sampling, on a padded batch.
+class Decoding:
+    def __init__(self, request: Request, refusals: Refusals) -> None:
+        self.refusals, self.has_streamed = refusals, False
+        options = dict(request.options)
+        # transformers hands neither of these on to a custom loop.
+        self.streamer, tokenizer = options.pop("streamer", None), options.pop("tokenizer", None)
+        if tokenizer is not None and (strings := request.setting("stop_strings")):
+            given = options.get("stopping_criteria", ())
+            criteria = [*given, StopStringCriteria(tokenizer, strings)]
+            options |= {"stop_strings": None, "stopping_criteria": criteria}
+        if request.setting("cache_implementation"):
+            options["cache_implementation"] = None
+        self.request = Request(request.model, request.own, request.takes_mask, request.ids, options)
 
-    With `packs`, the batch is padded only in the loop's eyes: its cache runs each step packed.
-    """
-
-    def __init__(self, *, packs: bool, fuses: bool = False) -> None:
-        self.packs, self.fuses = packs, fuses
-        self.shortfall = None if packs else "decodes on a padded cache"
-
-    def run(self, request: Request) -> Any:
+    def run(self) -> Any:
+        request, model = self.request, self.request.model
         ids, options = request.ids, dict(request.options)
         if ids.is_nested:
-            side: Any = "right" if request.model.config.is_encoder_decoder else "left"
+            side: Any = "right" if model.config.is_encoder_decoder else "left"
             for name, x in options.items():
                 if isinstance(x, JaggedTensor):
                     options[name] = to_padded(x, side=side)[0]
-            ids, mask = to_padded(ids, filling(request.model, "input_ids"), side=side)
+            if model.config.is_encoder_decoder:
+                options["encoder_outputs"] = self._encoded()
+            ids, mask = to_padded(ids, filling(model, "input_ids"), side=side)
             options = request.with_mask(mask, options)
-        else:
-            mask = options[MASK]
-        # transformers hands neither of these on to a custom loop.
-        streamer, tokenizer = options.pop("streamer", None), options.pop("tokenizer", None)
-        if tokenizer is not None and (strings := request.setting("stop_strings")):
-            criteria = [
-                *options.get("stopping_criteria", ()),
-                StopStringCriteria(tokenizer, strings),
-            ]
-            options |= {"stop_strings": None, "stopping_criteria": criteria}
-        run = _Run(request, self, ids, Stream(mask != 0), options, streamer)
-        layers = faster_layers(request.model) if self.packs else contextlib.nullcontext()
-        with following(None), layers:
-            return request.own(ids, **options, custom_generate=run.loop)
+        self.mask = mask if request.ids.is_nested else options[MASK] != 0
+        return request.own(ids, **options, custom_generate=self._loop)
 
+    def _encoded(self) -> Any:
+        encoder, given = self.request.model.get_encoder(), {"input_ids": self.request.ids}
+        encoded = run_backbone(self.request.model, encoder, [MASK], given, self.refusals)
+        return type(encoded)(last_hidden_state=to_padded(encoded.last_hidden_state)[0])
 
-@dataclasses.dataclass
-class _Run:
-    request: Request
-    way: Loop
-    ids: Tensor
-    prompts: Stream
-    options: dict[str, Any]
-    streamer: Any
+    def _logits(self, steps: Steps, ids: Tensor) -> Tensor:
+        try:
+            return steps.logits(ids)
+        except FINAL:
+            raise
+        except Exception as error:
+            if self.has_streamed:
+                raise
+            raise StepFailed(str(error) if type(error) is Unserved else cause_of(error)) from error
 
-    def loop(
+    def _loop(
         self,
         model: Any,
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
-        generation_config: Any,
+        generation_config: GenerationConfig,
         **arguments: Any,
     ) -> Any:
-        request, config, width = self.request, generation_config, input_ids.size(1)
-        copies = len(input_ids) // len(self.ids)  # num_return_sequences
-        mask = self.prompts.mask.repeat_interleave(copies, 0)
+        config, ids, is_jagged = generation_config, input_ids, self.request.ids.is_nested
+        copies = len(ids) // len(self.mask)
+        mask = self.mask.repeat_interleave(copies, 0)
+        if model.config.is_encoder_decoder:
+            arguments[MASK], mask = mask, torch.ones_like(ids, dtype=torch.bool)
         rules = [*logits_processor, *stopping_criteria]
-        if request.forced is not None:
-            processors: Any = request.forced
-            criteria = [MaxLengthCriteria(width + len(request.forced.tokens))]
-        else:
-            rules = self._without_padding(rules, config, copies) if request.ids.is_nested else rules
-            processors = LogitsProcessorList(rules[: len(logits_processor)])
-            criteria = rules[len(logits_processor) :]
-
-        cache = None
-        if self.way.packs:
-            name, usual = self._usual_cache(arguments)
-            arguments[name] = cache = GrowingCache(
-                usual, mask, config.max_length - width, self.way.fuses
-            )
+        rules = without_padding(self.request, rules, config, copies) if is_jagged else rules
+        process = LogitsProcessorList(rules[: len(logits_processor)])
+        criteria = rules[len(logits_processor) :]
         # With no stop token, the rows of a padded result go on after their end.
-        may_drop = request.ids.is_nested or any(hasattr(c, "eos_token_id") for c in criteria)
-        waiting = [input_ids.cpu()] if self.streamer is not None else []
-
-        def after_step(is_finished: Tensor) -> None:
-            if waiting:  # Until now, another way could still have taken over.
-                self.streamer.put(waiting.pop())
-            if cache is not None and may_drop:
-                cache.drop(is_finished)
-
-        stops = Stops(criteria, len(input_ids), after_step)
-        output = type(model)._sample(
-            model, input_ids, processors, stops, config, streamer=self.streamer, **arguments
-        )
-        if not request.ids.is_nested:
-            return output
-        sequences = output if isinstance(output, Tensor) else output.sequences
-        starts = [0] * len(mask) if model.config.is_encoder_decoder else Stream(mask).starts
-        spans = zip(sequences, starts, stops.ends.tolist(), strict=True)
-        sequences = _join([row[start:end] for row, start, end in spans])
-        if isinstance(output, Tensor):
-            return sequences
-        output["sequences"] = sequences
-        return output
-
-    @staticmethod
-    def _usual_cache(arguments: dict[str, Any]) -> tuple[str, DynamicCache]:
-        for name, cache in arguments.items():
-            if isinstance(cache, DynamicCache) and holds_keys_and_values(cache) and cache.layers:
-                return name, cache
-        raise StepFailed("its cache holds more than keys and values")
-
-    def _without_padding(self, rules: list[Any], config: Any, copies: int) -> list[Any]:
-        if self.request.model.config.is_encoder_decoder:
-            if any(isinstance(rule, _READ_THE_SOURCE) for rule in rules):
-                raise StepFailed("a logits processor would read the padding of the source")
-            return rules
-        theirs = [
-            *self.options.get("logits_processor", ()),
-            *self.options.get("stopping_criteria", ()),
-        ]
-
-        @functools.cache
-        def groups() -> list[tuple[list[int], int, dict[type, Any]]]:
-            found = []
-            for start in set(self.prompts.starts):
-                rows = [row for row, own in enumerate(self.prompts.starts) if own == start]
-                options = {
-                    k: v
-                    for k, v in self.options.items()
-                    if not isinstance(v, Tensor) or v.dim() < 2
-                }
-                ids = self.ids[rows, start:]
-                options = self.request.with_mask(torch.ones_like(ids), options)
-                own = self.request.own(ids, **options, custom_generate=_rules)
-                copied = [row * copies + i for row in rows for i in range(copies)]
-                found.append((copied, start, {type(rule): rule for rule in own}))
-            return found
-
-        def adjusted(rule: Any) -> Any:
-            # The caller's own rules may know rows by their numbers, so they get the whole batch.
-            is_theirs = isinstance(rule, PrefixConstrainedLogitsProcessor) or any(
-                rule is r for r in theirs
+        pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+        steps = Steps(model, mask, arguments, config.max_length - ids.size(1), self.refusals)
+        kept: dict[str, tuple[Tensor, ...]] = {
+            name: ()
+            for name in ("scores", "logits")
+            if config.return_dict_in_generate and getattr(config, f"output_{name}")
+        }
+        ends = ids.new_zeros(len(ids))
+        while not ends.all():
+            logits = self._logits(steps, ids)
+            scores, has_ended = process(ids, logits), ends > 0
+            for name, x in (("scores", scores), ("logits", logits)):
+                if name in kept:  # scores.py knows a sequence's end by these zeros
+                    kept[name] += (x.masked_fill(has_ended[:, None], 0),)
+            tokens = (
+                scores.softmax(-1).multinomial(1)[:, 0] if config.do_sample else scores.argmax(-1)
             )
-            if is_theirs and type(rule) in KNOW_NO_ROWS:
-                return ByLength([(rows, start, rule) for rows, start, _ in groups()])
-            if is_theirs or is_blind_to_padding(rule, config):
-                return rule
-            return ByLength([(rows, start, own[type(rule)]) for rows, start, own in groups()])
+            if pads:
+                tokens = torch.where(has_ended, config._pad_token_tensor.to(ids.device), tokens)
+            self._stream(ids, tokens)
+            ids = torch.cat([ids, tokens[:, None]], 1)
+            for criterion in criteria:
+                stops = torch.as_tensor(criterion(ids, kept.get("scores")), device=ids.device)
+                ends.masked_fill_(stops & (ends == 0), ids.size(1))
+            if is_jagged or pads:
+                steps.drop(ends > 0)
+        if self.streamer is not None:
+            self.streamer.end()
+        if is_jagged:
+            spans = zip(ids, (~mask).sum(1).tolist(), ends.tolist(), strict=True)
+            ids = join_rows([row[start:end] for row, start, end in spans])
+        return results_of(model)(sequences=ids, **kept) if config.return_dict_in_generate else ids
 
-        return list(map(adjusted, rules))
-
-
-class Usual(Way):
-    shortfall = "decodes on a padded cache"
-    is_checked = False
-
-    def run(self, request: Request) -> Any:
-        return request.own(request.ids, **request.options)
-
-
-class OneByOne(Way):
-    shortfall = "generates for one prompt at a time"
-    is_checked = False
-
-    def run(self, request: Request) -> Any:
-        for name in ("return_dict_in_generate", "streamer"):
-            if request.setting(name):
-                raise NotImplementedError(
-                    f"generate: {name} needs padded prompts for this model and these options"
-                )
-        stops = request.setting("eos_token_id")
-        stops = torch.as_tensor([] if stops is None else stops, device=request.ids.device)
-        rows = []
-        for i in range(len(request.ids)):
-            ids, options = alone(request, i)
-            first = 1 if request.model.config.is_encoder_decoder else ids.size(1)
-            # Where a prompt has several results, the shorter ones are padded.
-            for row in request.own(ids, **options):
-                ends = torch.isin(row[first:], stops).nonzero()
-                rows.append(row[: first + int(ends[0]) + 1] if len(ends) else row)
-        return _join(rows)
-
-
-def alone(request: Request, row: int) -> tuple[Tensor, dict[str, Any]]:
-    """The ids and the options for one of the jagged prompts."""
-    batch, ids = len(request.ids), request.ids[row][None]
-    options: dict[str, Any] = {
-        name: x[row][None] if isinstance(x, Tensor) and x.dim() > 1 and len(x) == batch else x
-        for name, x in request.options.items()
-    }
-    if allowed := options.get("prefix_allowed_tokens_fn"):
-        options["prefix_allowed_tokens_fn"] = lambda _, tokens: allowed(row, tokens)
-    return ids, request.with_mask(torch.ones_like(ids), options)
+    def _stream(self, ids: Tensor, tokens: Tensor) -> None:
+        """Until the first token, another way to generate can still take over."""
+        if self.streamer is not None:
+            if not self.has_streamed:
+                self.streamer.put(ids.cpu())
+            self.has_streamed = True
+            self.streamer.put(tokens.cpu())

@@ -1,6 +1,6 @@
 """The lengths at which a model's config says that it may change its ways.
 
-They only decide when a check is repeated, so a number that means something else does no harm.
+They only decide when a trial is repeated, so a number that means something else does no harm.
 """
 
 import bisect

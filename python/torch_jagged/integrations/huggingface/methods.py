@@ -1,18 +1,29 @@
 """Methods that one model object has in place of those of its class."""
 
-import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 from transformers import PreTrainedModel
 
+from ..._scope.call import Refusals
 from ..._scope.modules import REPLICATE
-from .ladder import Ladder
+from ..._tensor.warnings import warn
+from . import patches
+from .context import current
 
 # The model's attribute that lists them, since other libraries may wrap them in turn.
 _ATTACHED = "torch_jagged_methods"
+
+
+class Learned:
+    """What earlier calls have shown. A model shares it with its replicas."""
+
+    def __init__(self) -> None:
+        self.routes: dict[Hashable, Any] = {}  # for each kind of call
+        self.refusals: Refusals = {}
+        self.warned: set[str] = set()
 
 
 class Method:
@@ -30,7 +41,9 @@ class Method:
         self.model: PreTrainedModel = state["model"]
         self.previous: Callable[..., Any] | None = state["previous"]  # as accelerate's hooks set
         self.is_on: bool = state["is_on"]
-        self.ladder = Ladder()
+        self.learned = Learned()
+        if self.is_on:
+            patches.apply_for(self)
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Any:
@@ -50,6 +63,7 @@ class Method:
         if method is None:
             return
         method.is_on = False
+        patches.release(method)
         if attributes.get(cls.name) is method:
             previous = attributes.pop(cls.name).previous
             if previous is not None:
@@ -61,9 +75,16 @@ class Method:
         """The same method for a replica. The two share what they learn."""
         if model is self.model:
             return self
-        twin = copy.copy(self)
-        twin.model, twin.ladder = model, self.ladder
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), model=model)
         return twin
+
+    def warn(self, shortfall: str, cause: str) -> None:
+        subject = type(self.model).__name__ + ("" if self.name == "forward" else f".{self.name}")
+        message = f"adapt: {subject} {shortfall}, because {cause}"
+        if message not in self.learned.warned and not current.is_trial:
+            warn(message)
+            self.learned.warned.add(message)
 
     def own(self, *args: Any, **kwargs: Any) -> Any:
         """Calls what the model had before."""

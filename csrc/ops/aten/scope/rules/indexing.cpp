@@ -74,7 +74,7 @@ Tensor with_ones_after(Tensor index, int64_t count) {
 }
 
 void require_true(const Tensor& holds, const char* message) {
-  TORCH_CHECK_INDEX((is_jagged(holds) ? unwrap(holds).values : holds).all().item<bool>(), message);
+  require((is_jagged(holds) ? unwrap(holds).values : holds).flatten(), message);
 }
 
 // The values of x as a dense table, and the row of it that the indices of the ragged dims name.

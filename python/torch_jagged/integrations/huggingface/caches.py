@@ -1,0 +1,72 @@
+"""transformers' caches, as they pass out of a scope and back to a padded batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers import Cache, DynamicCache, EncoderDecoderCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.utils.generic import ModelOutput
+
+_KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+
+
+def parts_of_cache(cache: Cache) -> list[Cache]:
+    if isinstance(cache, EncoderDecoderCache):
+        return [cache.self_attention_cache, cache.cross_attention_cache]
+    return [cache]
+
+
+def layers_of(cache: Cache) -> list[Any]:
+    return [layer for part in parts_of_cache(cache) for layer in getattr(part, "layers", ())]
+
+
+def holds_keys_and_values(cache: Cache) -> bool:
+    """Whether it has nothing else, such as a recurrent state, and grows in the usual way."""
+    return all(
+        type(part) is DynamicCache and not part.offloading for part in parts_of_cache(cache)
+    ) and all(type(layer) in _KEY_VALUE_LAYERS for layer in layers_of(cache))
+
+
+def map_caches(change: Callable[[Cache], Cache] | None, output: Any) -> Any:
+    """The output with each of its caches changed in place. With no `change`, they are left out."""
+    items = output.values() if isinstance(output, ModelOutput) else output
+    if not isinstance(output, ModelOutput | tuple) or not any(isinstance(x, Cache) for x in items):
+        return output
+    if change is not None:
+        for cache in {id(x): x for x in items if isinstance(x, Cache)}.values():
+            change(cache)
+        return output
+    if isinstance(output, tuple):
+        return tuple(x for x in output if not isinstance(x, Cache))
+    return type(output)(**{name: x for name, x in output.items() if not isinstance(x, Cache)})
+
+
+class _Constant:
+    """A tensor with no dims, such as the size of a window. The scope gives it no batch dim."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Constant) and self.tensor.equal(other.tensor)
+
+    __hash__ = object.__hash__
+
+
+def sealed(cache: Cache) -> Cache:
+    for attributes in map(vars, layers_of(cache)):
+        for name, x in attributes.items():
+            if type(x) is Tensor and x.dim() == 0:
+                attributes[name] = _Constant(x)
+    return cache
+
+
+def opened(cache: Cache) -> Cache:
+    for attributes in map(vars, layers_of(cache)):
+        for name, x in attributes.items():
+            if isinstance(x, _Constant):
+                attributes[name] = x.tensor
+    return cache
