@@ -30,7 +30,7 @@ _MOST_RESTARTS = 4
 
 
 class NeedsLoop(Exception):
-    """Each sequence would have to run alone, which the caller has ruled out. Nothing has changed."""
+    """Each sequence would have to run alone, which the caller has ruled out."""
 
 
 class Stop(NamedTuple):

@@ -6,7 +6,8 @@ Private parts of torch, and why no supported way exists:
   and loads a child.
 - `Tensor._version`: nothing public tells whether a tensor was written to.
 - `_top_saved_tensors_default_hooks`, `_StopRecomputationError`: nothing else shows a checkpoint.
-- `_forward_hooks`, `_forward_pre_hooks`: only a handle can remove a hook.
+- `_forward_hooks`, `_forward_pre_hooks`: only a handle can remove a hook, and it does not follow
+  the module through copies and pickles.
 - `_replicate_for_data_parallel`: DataParallel offers no hook for its replicas.
 - `_current_graph_task_id`, `_is_fwd_grad_enabled`, `_are_functorch_transforms_active`: none has a
   public test.
@@ -25,12 +26,12 @@ __all__ = [
     "StopRecomputation",
     "children_of",
     "forward_hook_count",
-    "is_in_backward",
+    "hook_last",
     "is_transformed",
     "may_be_replayed",
     "may_run_again",
     "modules_in",
-    "pre_hook_count",
+    "unhook",
     "version_of",
 ]
 
@@ -72,8 +73,19 @@ def forward_hook_count(module: nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
 
 
-def pre_hook_count(module: nn.Module) -> int:
-    return len(module._forward_pre_hooks)
+def hook_last(module: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """Adds the two hooks once. The user's hooks then get an output of their input's kind."""
+    if before not in module._forward_pre_hooks.values():
+        module.register_forward_hook(after)
+        module.register_forward_pre_hook(before)
+    hooks = module._forward_hooks
+    hooks.move_to_end(next(key for key, hook in list(hooks.items()) if hook is after))
+
+
+def unhook(module: nn.Module, *unwanted: Callable[..., Any]) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook in unwanted]:
+            del hooks[key]
 
 
 def is_in_backward() -> bool:

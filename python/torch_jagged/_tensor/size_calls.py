@@ -28,6 +28,7 @@ from .size import (
     refuse,
 )
 from .subscripts import at_ragged_position, has_ragged_position, picked, sliced
+from .tracing import is_tracing
 
 _ops = torch.ops.jagged
 Arguments = Sequence[Any]
@@ -78,7 +79,7 @@ def call(func: Operation, /, *args: Any, **kwargs: Any) -> Any:
     try:
         return _call(func, args, dict(kwargs))
     except (TypeError, IndexError, RuntimeError):
-        if not _C.is_in_scope():
+        if not _C.is_in_scope() or is_tracing():
             raise
     return with_plain_numbers(func, args, kwargs)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _C
 from .each_sequence import with_plain_numbers
 from .size import RaggedNumber, RaggedSize
+from .tracing import is_tracing
 
 _ALL = slice(None)
 
@@ -136,7 +137,7 @@ def get_item(tensor: Tensor, index: Any) -> Any:
     try:
         return _get_item(tensor, index)
     except (TypeError, IndexError, RuntimeError):
-        if not _C.is_in_scope():
+        if not _C.is_in_scope() or is_tracing():
             raise
     return with_plain_numbers(Tensor.__getitem__, (tensor, index), {})
 

@@ -124,7 +124,8 @@ class JaggedTensor(NestedTensor):
         )
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec and not self.dim() else format(str(self), spec)
+        is_number = not self.dim() and (spec or _C.is_in_scope())
+        return format(self.item() if is_number else str(self), spec)
 
     def new_tensor(self, *args: Any, **kwargs: Any) -> Tensor:
         return self._values.new_tensor(*args, **kwargs)

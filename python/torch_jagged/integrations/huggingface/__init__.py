@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from . import patches
 from .forward import _Forward
 from .generate import Generate
+from .linear_layers import remove_hooks
 from .methods import Method, Replicate
 from .scores import TransitionScores
 from .speech import SpecAugment
@@ -66,5 +67,6 @@ def restore(model: _Model) -> _Model:
     for inner in _models_in("restore", model):
         for method in _METHODS:
             method.detach(inner)
+        remove_hooks(inner)
     patches.remove_if_unused()
     return model

@@ -69,7 +69,10 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any)
             return on_whole_batch(attend, query, key, value, *marks)
         mask, causal = (None, mask.right == 0) if is_simple else (mask.as_tensor(), False)
     rows, columns = query.size(2), key.size(2)
-    causal = causal and mask is None and not is_always(rows, 1)
+    causal = causal and mask is None
+    # One query sees all keys. To Dynamo a ragged size is an int too, but it knows two that are one.
+    if causal and not (torch.compiler.is_compiling() and rows == columns):
+        causal = not is_always(rows, 1)
     if has_extras or (causal and rows != columns):
         return None
     if bias is not None:

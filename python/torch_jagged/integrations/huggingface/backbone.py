@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 from transformers.utils.generic import ModelOutput
 
 from ..._scope.arguments import Arguments, Naming
@@ -15,7 +15,7 @@ from ..._scope.traced import run_traced
 from ..._tensor.internals import tree_flatten
 from ..._tensor.tensor import JaggedTensor
 from ..._tensor.validate import parts_of
-from .caches import map_caches, opened, sealed
+from .caches import map_caches, new_like, opened, sealed
 from .context import Setting, current
 from .conventions import MASK, TOKENS, first_of
 
@@ -61,6 +61,7 @@ class _OneSequence:
     def __call__(self, **given: Any) -> tuple[Any, tuple[tuple[str, int], ...]]:
         # A graph knows a full mask only by its identity, which turning it to bool would lose.
         dtype = torch.bool if torch.compiler.is_compiling() else torch.long
+        given |= {name: new_like(x) for name, x in given.items() if isinstance(x, Cache)}
         masks = {}
         for prefix in self.bare:
             tokens = first_of(given, TOKENS[prefix])

@@ -1,5 +1,6 @@
 """transformers' caches, as they pass out of a scope and back to a padded batch."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -42,31 +43,33 @@ def map_caches(change: Callable[[Cache], Cache] | None, output: Any) -> Any:
     return type(output)(**{name: x for name, x in output.items() if not isinstance(x, Cache)})
 
 
-class _Constant:
-    """A tensor with no dims, such as the size of a window. The scope gives it no batch dim."""
-
-    __slots__ = ("tensor",)
+class _Scalar:
+    """A tensor with no dims, such as a count. With this batch dim, it leaves a scope as it came."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constant) and self.tensor.equal(other.tensor)
-
-    __hash__ = object.__hash__
+        self.rows = tensor[None]
 
 
 def sealed(cache: Cache) -> Cache:
     for attributes in map(vars, layers_of(cache)):
         for name, x in attributes.items():
-            if type(x) is Tensor and x.dim() == 0:
-                attributes[name] = _Constant(x)
+            if isinstance(x, Tensor) and x.dim() == 0:
+                attributes[name] = _Scalar(x)
     return cache
 
 
 def opened(cache: Cache) -> Cache:
+    """Outside a scope, the first sequence speaks for all."""
     for attributes in map(vars, layers_of(cache)):
         for name, x in attributes.items():
-            if isinstance(x, _Constant):
-                attributes[name] = x.tensor
+            if isinstance(x, _Scalar):
+                attributes[name] = x.rows[0].clone()
     return cache
+
+
+def new_like(empty: Cache) -> Cache:
+    """A copy that a scope counts as made by its code, which may then fill it."""
+    tensors = [
+        x for layer in layers_of(empty) for x in vars(layer).values() if isinstance(x, Tensor)
+    ]
+    return copy.deepcopy(empty, {id(x): x.clone() for x in tensors})

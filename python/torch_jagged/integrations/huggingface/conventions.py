@@ -7,6 +7,8 @@ from transformers import PreTrainedModel
 
 from ..._scope.modules import modules_in
 
+Given = dict[str, Any]  # the arguments of a call that are not None, by name
+
 IGNORED_LABEL = -100
 MASK = "attention_mask"
 # The arguments that may hold each stream's tokens, by the prefix that the stream's names have.

@@ -32,7 +32,7 @@ def _mix(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any
 
 
 def lookup(original: Callable[..., Any]) -> Callable[..., Any]:
-    """For `ExpertsInterface.get_interface`. A user's own function may mix tokens, so it stays in."""
+    """For `ExpertsInterface.get_interface`. A user's function may mix tokens, so it stays in."""
 
     def find(interface: Any, *args: Any, **kwargs: Any) -> Any:
         found = original(interface, *args, **kwargs)

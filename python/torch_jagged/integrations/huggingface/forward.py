@@ -1,10 +1,9 @@
 """An adapted model's `forward`. A call is jagged, padded, a packed row, or none of our business."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,26 +13,22 @@ from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from ... import _C
 from ..._patches import catch_sizes
-from ..._scope.call import FINAL, NeedsLoop
+from ..._scope.call import FINAL
 from ..._scope.modules import is_transformed
 from ..._tensor.internals import tree_flatten
 from ..._tensor.tensor import JaggedTensor
 from ..._tensor.tracing import needs_one_graph
-from ..._tensor.warnings import cause_of
 from . import packed_rows
 from .backbone import run_backbone
 from .caches import map_caches
 from .context import Setting, current
-from .conventions import MASK, TOKENS, asks_for_loss, first_of, is_head
+from .conventions import MASK, TOKENS, Given, asks_for_loss, first_of, is_head
 from .methods import Method
-from .packing import Packing, Route, routes_for
 from .padded import PIXEL_MASK, PaddedCall
-from .trial import Differs, Trial, at_marked
+from .routes import Route, Router
 
 _eager: Any = torch.compiler.disable
 _MASKS = (*(prefix + MASK for prefix in TOKENS), PIXEL_MASK)
-
-Given = dict[str, Any]  # the arguments that are not None, by name
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -46,16 +41,9 @@ def is_sharded(model: nn.Module) -> bool:
     )
 
 
-def described(error: Exception) -> str:
-    return str(error) if isinstance(error, Differs | NeedsLoop) else cause_of(error)
-
-
+@torch.compiler.assume_constant_result  # Dynamo then runs it while it traces.
 def _catch_sizes() -> None:
     catch_sizes()
-
-
-# What torch.compiler.assume_constant_result sets. Dynamo then runs it while it traces.
-_catch_sizes._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _has_jagged(given: Given) -> bool:
@@ -64,18 +52,6 @@ def _has_jagged(given: Given) -> bool:
         for name, value in given.items()
         for x in (tree_flatten(value)[0] if name == "encoder_outputs" else [value])
     )
-
-
-class _Plan(NamedTuple):
-    """For one kind of padded call: the routes not yet ruled out, and why any earlier one is."""
-
-    routes: list[Route]
-    cause: str = ""
-    is_tried: bool = False
-
-    def without_first(self, error: Exception) -> "_Plan":
-        is_news = not self.cause or self.routes[0] is Route.WHOLE
-        return _Plan(self.routes[1:], described(error) if is_news else self.cause)
 
 
 class _Forward(Method):
@@ -100,7 +76,7 @@ class _Forward(Method):
             return self.own(*args, **kwargs)
         given, unset = self._by_name(args, kwargs)
         if _has_jagged(given):
-            return (self._jagged if is_compiling else self._jagged_eagerly)(given, unset)
+            return (self.jagged if is_compiling else self._jagged_eagerly)(given, unset)
         if current.is_in_head or needs_one_graph():
             return self.own(*args, **kwargs)
         if packed_rows.may_be_packed(given) and (offsets := self._samples(given)) is not None:
@@ -120,12 +96,10 @@ class _Forward(Method):
 
     # Jagged calls
 
-    def _jagged(self, given: Given, unset: Given) -> Any:
+    def jagged(self, given: Given, unset: Given) -> Any:
         _catch_sizes()
         if not current.is_padded and not current.is_in_head:
             _check_jagged(given)
-            if "use_cache" in self.parameters:
-                given = given | {"use_cache": False}
         unset = {name: None for name in unset if name not in given}
 
         def own(**arguments: Any) -> Any:
@@ -145,7 +119,7 @@ class _Forward(Method):
             return self._as_head(own, given)
         return self._as_head_if_it_can(own, given, in_scope)
 
-    _jagged_eagerly = _eager(_jagged)
+    _jagged_eagerly = _eager(jagged)
 
     def _as_head(self, own: Callable[..., Any], given: Given) -> Any:
         with Setting(is_in_head=True):
@@ -184,146 +158,65 @@ class _Forward(Method):
 
     def _packed_row(self, given: Given, unset: Given, offsets: Tensor) -> Any:
         samples = _eager(packed_rows.as_jagged)(given, offsets)
-        samples.pop("use_cache", None)
-        run = self._jagged if torch.compiler.is_compiling() else self._jagged_eagerly
+        if samples.get("use_cache"):  # which a head may pass on from its config
+            del samples["use_cache"]
+        run = self.jagged if torch.compiler.is_compiling() else self._jagged_eagerly
         return _eager(packed_rows.as_row)(run(samples, unset), offsets)
 
     # Padded calls
 
-    def _as_before(self, given: Given, unset: Given) -> Any:
+    def as_before(self, given: Given, unset: Given) -> Any:
         with Setting(is_inside=True):
             return self.own(**unset, **given)
 
-    def _on_route(self, call: PaddedCall, unset: Given, route: Route) -> tuple[Any, list[Tensor]]:
-        """The output, and the masks of the positions at which it is as before."""
-        if route is Route.BACKBONE:
-            masks = [stream.mask for stream in call.streams.values()]
-            if "" in call.streams and call.kept_columns is not None:
-                masks.append(call.streams[""].mask[:, call.kept_columns])
-            return self.own(**unset, **call.given), masks
-        packing = Packing(call, route)
-        with Setting(is_padded=True):
-            output = self._jagged(packing.given, unset)
-        return packing.padded(output), [stream.mask for stream in packing.streams]
-
-    def _padded_call(self, given: Given) -> PaddedCall | str:
-        """A string says why the call stays padded. It is empty if there is no padding to skip."""
+    def _router(self, given: Given, unset: Given) -> Router | None:
+        """None if the call has no padding to skip, or must keep it."""
         if is_transformed():
-            return "it runs under torch.func or torch.jit.trace"
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            return "a CUDA graph is being captured"
-        call = PaddedCall(self.model, self.parameters, given)
-        if not call.masked:
-            mask, tokens = given.get(MASK), first_of(given, TOKENS[""])
-            has_pairs = getattr(mask, "ndim", 0) > 2 and not call.caches
-            is_flat = has_pairs and given[MASK].shape == getattr(tokens, "shape", ())
-            return f"its {MASK} covers pairs of tokens" if has_pairs and not is_flat else ""
-        if is_sharded(self.model):
-            return "its weights are sharded over several ranks"
-        return call.obstacle() or call
-
-    def _tried(self, call: PaddedCall, unset: Given, plan: _Plan) -> _Plan:
-        """The plan from the first route that gives what the padded call gives, on a few rows."""
-        if plan.is_tried or not plan.routes:
-            return plan
-
-        def padded_on(rows: list[int]) -> Trial:
-            return Trial(
-                self.model,
-                lambda twin: self.of(twin)._as_before(call.rows(rows, twin).given, unset),
-            )
-
-        rows, every, trial = call.sample(), list(range(call.batch)), None
-        # An argument may have no row for each sequence, as a list of images has not.
-        with contextlib.suppress(Exception):
-            trial = padded_on(rows)
-        while plan.routes:
-            try:
-                if trial is None or (rows != every and not trial.is_telling):
-                    rows, trial = every, padded_on(every)
-                self._compare(trial, call.rows(rows, trial.twin), unset, plan.routes[0])
-                return plan._replace(is_tried=trial.is_telling)
-            except FINAL:
-                raise
-            except Exception as error:
-                plan = plan.without_first(error)
-        return plan
-
-    def _compare(self, trial: Trial, sample: PaddedCall, unset: Given, route: Route) -> None:
-        masks: list[Tensor] = []
-
-        def packed(twin: Any) -> Any:
-            output, masks[:] = self.of(twin)._on_route(sample, unset, route)
-            return output
-
-        def compared(path: str, x: Tensor) -> Tensor:
-            if ".cache." in path:  # No later call reads it at a masked position.
-                return at_marked(x, [*masks, *(~masked for masked in sample.masked.values())])
-            # A head that runs padded does not keep the padding from winning among scores.
-            return x if route is Route.BACKBONE and x.dim() == 2 else at_marked(x, masks)
-
-        trial.expect_same(trial.run(packed), compared)
-
-    def _plan_for(self, call: PaddedCall, unset: Given) -> tuple[Any, _Plan]:
-        key = call.key()
-        plan = self.learned.routes.get(key)
-        if plan is None:
-            routes = routes_for(call, is_head(self.model, self.parameters))
-            plan = _Plan(routes, "" if routes else "it counts the columns of its input")
-        return key, self._tried(call, unset, plan)
+            cause: str | None = "it runs under torch.func or torch.jit.trace"
+        elif torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            cause = "a CUDA graph is being captured"
+        elif not (call := PaddedCall(self.model, self.parameters, given)).masked:
+            cause = f"its {MASK} covers pairs of tokens" if call.has_pair_mask else None
+        elif is_sharded(self.model):
+            cause = "its weights are sharded over several ranks"
+        elif not (cause := call.obstacle()):
+            return Router(self, call, unset)
+        if cause:
+            self.warn("runs padded", cause)
+        return None
 
     @_eager  # type: ignore[untyped-decorator]
     def _padded(self, given: Given, unset: Given) -> Any:
-        call = self._padded_call(given)
-        if isinstance(call, str):
-            self._warn(call)
-            return self._as_before(given, unset)
-        key, plan = self._plan_for(call, unset)
-        while plan.routes:
-            try:
-                output, _ = self._on_route(call, unset, plan.routes[0])
-            except FINAL:
-                raise
-            except Exception as error:
-                if plan.routes[0] is Route.BACKBONE:  # which has used the caller's own cache
-                    raise
-                plan = self._tried(call, unset, plan.without_first(error))
-            else:
-                self.learned.routes[key] = plan
-                return output
-        output = self._as_before(given, unset)
-        # Only now is it certain that the failures were ours, and not the caller's.
-        self.learned.routes[key] = plan
-        self._warn(plan.cause)
-        return output
-
-    def _warn(self, cause: str) -> None:
-        if cause:
-            self.warn("runs padded", cause)
+        router = self._router(given, unset)
+        return self.as_before(given, unset) if router is None else router.run()
 
     def _between_graphs(self, given: Given, unset: Given) -> Any:
         """The trial and the packing run eagerly, and the model's own code is compiled."""
-        way = self._way_to_compile(given, unset)
-        if way is None:
-            return self._padded(given, unset)
-        if not isinstance(way, Packing):
-            return self.own(**unset, **given) if way else self._as_before(given, unset)
-        with Setting(is_padded=True):
-            output = self._jagged(way.given, unset)
-        return _eager(way.padded)(output)
+        arguments, setting, finish = self._for_graphs(given, unset)
+        if setting is None:
+            return finish()
+        with setting:
+            output = self.jagged(arguments, unset) if finish else self.own(**unset, **arguments)
+        return finish(output) if finish else output
 
     @_eager  # type: ignore[untyped-decorator]
-    def _way_to_compile(self, given: Given, unset: Given) -> Packing | bool | None:
-        """A bool says whether the models inside may pack. None leaves the call to eager code."""
-        call = self._padded_call(given)
-        if isinstance(call, str):
-            self._warn(call)
-            return False
-        key, plan = self._plan_for(call, unset)
-        if not plan.routes:
-            return None if key not in self.learned.routes else False
+    def _for_graphs(self, given: Given, unset: Given) -> tuple[Given, Setting | None, Any]:
+        """The arguments, their setting, and what pads the output. Or else only the eager call."""
+        router = self._router(given, unset)
+        if router is None:
+            return given, Setting(is_inside=True), None
+        key, plan = router.plan()
+        if not plan.routes or plan.routes[0] is Route.LINEAR_LAYERS:
+            if key not in self.learned.routes:
+                return given, None, _eager(router.run)
+            self.warn("runs padded", plan.cause)
+            return given, Setting(is_inside=True), None
         self.learned.routes[key] = plan
-        return plan.routes[0] is Route.BACKBONE or Packing(call, plan.routes[0])
+        if plan.routes[0] is Route.BACKBONE:
+            return given, Setting(), None
+        packing = router.packing(plan)
+        finish = _eager(functools.partial(router.finish, packing, plan))
+        return packing.given, Setting(is_padded=True), finish
 
 
 def _check_jagged(given: Given) -> None:

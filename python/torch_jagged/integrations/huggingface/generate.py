@@ -15,13 +15,13 @@ from .context import Setting, current
 from .conventions import MASK
 from .decoding import Decoding, StepFailed
 from .each_prompt import generate_for_each
-from .forward import described, is_sharded
+from .forward import is_sharded
 from .limits import sides_of
 from .methods import Method
 from .padded import state_of
 from .request import PER_TOKEN, Request, Unserved
 from .streams import Stream
-from .trial import Differs, Trial
+from .trial import Differs, Trial, described
 
 _ARGUMENTS = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 

@@ -1,5 +1,7 @@
 """Keys and values that grow in place. Each sequence has its rows, and room for more after them."""
 
+import functools
+import weakref
 from typing import Any
 
 import torch
@@ -25,7 +27,9 @@ class Store:
     """Its vectors have an entry for each unfinished sequence, on the CPU."""
 
     def __init__(self, like: DynamicCache, lengths: list[int], most_new: int) -> None:
-        self.is_sliding = like.is_sliding
+        self.windows: list[int | None] = [
+            layer.sliding_window if layer.is_sliding else None for layer in like.layers
+        ]
         # For each layer, keys and values of shape (rows, heads, features).
         self.buffers: list[list[Tensor]] = [[] for _ in like.layers]
         self.lengths = torch.tensor(lengths, device="cpu")  # with the tokens of this step
@@ -59,6 +63,22 @@ class Store:
         self.lengths, self.spare, self.is_first_step = self.lengths + 1, self.spare - 1, False
 
 
+class _Reach:
+    """The keys that a layer gives in one step: all, or as many of the last as its window holds."""
+
+    def __init__(self, cache: "StepCache", window: int | None) -> None:
+        counts = cache.lengths if window is None else cache.lengths.clamp(max=window)
+        starts = cache.starts + cache.lengths - counts
+        self.counts, self.offsets = (
+            counts,
+            torch.cat([starts, starts.new_tensor([cache.store.size])]),
+        )
+        self.span = slice(int(starts[0]), int(starts[0] + counts[0]))
+        self.past, self.kept, self.dropped = (
+            cache.as_size(x) for x in (cache.lengths - 1, counts - 1, cache.lengths - counts)
+        )
+
+
 class StepCache(DynamicCache):
     """The store as the model sees it in one step, for the sequences of one run of the scope.
 
@@ -67,64 +87,73 @@ class StepCache(DynamicCache):
 
     def __init__(self, store: Store, sequences: Tensor) -> None:
         super().__init__()
-        self.layer_class_to_replicate = None
-        self.layers: list[Any] = [_Layer(self, i) for i in range(len(store.buffers))]
         self.store, self.is_hidden = store, sequences.is_nested
         shown = _C.show(sequences)
         with _C.Outside():
-            starts, self.lengths = store.starts[shown], store.lengths[shown]
-            self.offsets = torch.cat([starts, starts.new_tensor([store.size])])
-            self.past: Any = 0
-            if store.is_first_step:
-                self.slots = _ranges(starts, self.lengths)
-            else:
-                self.slots, past = starts + self.lengths - 1, self.lengths - 1
-                self.past = RaggedSize.of(past) if self.is_hidden else int(past)
-            self.span = slice(int(starts[0]), int(starts[0] + self.lengths[0]))
+            self.starts, self.lengths = store.starts[shown], store.lengths[shown]
+            is_first = store.is_first_step
+            last = self.starts + self.lengths - 1
+            self.slots = _ranges(self.starts, self.lengths) if is_first else last
+            reaches = {} if is_first else {n: _Reach(self, n) for n in set(store.windows)}
+        self.layer_class_to_replicate = None
+        self.layers: list[Any] = [
+            _Layer(self, buffers, window, reaches.get(window) if buffers else None)
+            for buffers, window in zip(store.buffers, store.windows, strict=True)
+        ]
 
-    def extend(self, buffers: list[Tensor], new: tuple[Tensor, Tensor]) -> Any:
-        """Gives all the keys and values, of shape (batch, heads, j, features)."""
+    def as_size(self, counts: Tensor) -> Any:
+        return RaggedSize.of(counts) if self.is_hidden and counts.any() else int(counts[0])
+
+    def extend(
+        self, buffers: list[Tensor], new: tuple[Tensor, Tensor], reach: _Reach | None
+    ) -> Any:
+        """Gives the keys and the values, of shape (batch, heads, j, features)."""
         if any(x.is_nested != self.is_hidden for x in new):
             raise NotImplementedError("it caches something other than each sequence's tokens")
         shown = [_C.show(x) for x in new]
         with _C.Outside():
             tokens = (x.transpose(1, 2) for x in shown)
             rows = [parts_of("generate", x)[0] if x.is_nested else x.flatten(0, 1) for x in tokens]
-            if not buffers:
+            if not buffers and self.store.is_first_step:
                 buffers += (x.new_empty(self.store.size, *x.shape[1:]) for x in rows)
             for buffer, x in zip(buffers, rows, strict=True):
                 buffer.index_copy_(0, self.slots.to(buffer.device), x)
-            if self.store.is_first_step:
+            if reach is None:
                 return new
             if not self.is_hidden:
-                return [buffer[None, self.span].transpose(1, 2) for buffer in buffers]
+                return [buffer[None, reach.span].transpose(1, 2) for buffer in buffers]
             views = [
-                _ops._from_values(buffer, self.offsets, self.lengths, 1, None, None).transpose(1, 2)
-                for buffer in buffers
+                _ops._from_values(x, reach.offsets, reach.counts, 1, None, None) for x in buffers
             ]
+            views = [x.transpose(1, 2) for x in views]
         return [_C.hide(x, True) for x in views]
 
 
 class _Layer(DynamicLayer):
-    def __init__(self, cache: StepCache, index: int) -> None:
-        super().__init__()
-        self.cache, self.index, self.is_updated = cache, index, False
+    """It answers as transformers' own layer would. With no `reach`, it has no keys yet."""
 
-    @property
-    def is_sliding(self) -> bool:  # type: ignore[override]
-        """It keeps all keys even so, and leaves the window to the mask."""
-        return bool(self.cache.store.is_sliding[self.index])
+    def __init__(
+        self, cache: StepCache, buffers: list[Tensor], window: int | None, reach: _Reach | None
+    ) -> None:
+        super().__init__()
+        self.extend = functools.partial(StepCache.extend, weakref.proxy(cache), buffers)
+        self.reach, self.is_sliding = reach, window is not None
+        self.added: Any = None  # by this step
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if self.is_updated:
+        if self.added is not None:
             raise NotImplementedError("it extends one layer's cache twice in a step")
-        buffers, self.new = self.cache.store.buffers[self.index], key_states.size(2)
-        self.keys, self.values = self.cache.extend(buffers, (key_states, value_states))
-        self.is_initialized = self.is_updated = True
+        self.keys, self.values = self.extend((key_states, value_states), self.reach)
+        self.is_initialized, self.added = True, key_states.size(2)
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:
-        return self.cache.past + self.new if self.is_updated else self.cache.past
+        past = 0 if self.reach is None else self.reach.past
+        return past if self.added is None else past + self.added
 
-    def get_mask_sizes(self, query_length: Any) -> tuple[Any, int]:
-        return self.get_seq_length() + query_length, 0
+    def get_mask_sizes(self, query_length: Any) -> tuple[Any, Any]:
+        if self.added is not None:
+            raise NotImplementedError("it makes a mask after it has extended its cache")
+        if self.reach is None:
+            return query_length, 0
+        return self.reach.kept + query_length, self.reach.dropped

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value
 from transformers import masking_utils
 
 from ... import _C
@@ -100,8 +99,7 @@ def _reach(options: dict[str, Any]) -> tuple[int | None, int | None] | None:
 
 def is_always(size: Any, number: int) -> bool:
     """Whether the size is that plain number. Comparing a ragged one could split the batch."""
-    is_plain = has_static_value(size) if torch.compiler.is_dynamo_compiling() else type(size) is int
-    return is_plain and size == number
+    return type(size) is int and size == number
 
 
 def _make_mask(original: Callable[..., Any], **options: Any) -> Any:
@@ -111,7 +109,8 @@ def _make_mask(original: Callable[..., Any], **options: Any) -> Any:
         return make()
     left, right = reach
     queries, keys = options["q_length"], options["kv_length"]
-    end = keys + options["kv_offset"] if options.get("kv_offset", 0) else keys
+    dropped = options.get("kv_offset", 0)
+    end = keys if is_always(dropped, 0) else keys + dropped
     if mask is not None and mask.size(-1) != keys:
         return make()
     start = options.get("q_offset", 0)
@@ -124,9 +123,10 @@ def _make_mask(original: Callable[..., Any], **options: Any) -> Any:
             return None  # as transformers gives it
         return Band(make, left, right, None) if current.takes_bands else make()
     # Only sdpa gives zeros for a query that sees no key. Leaving keys out must move no window.
-    if is_sdpa and current.takes_bands and type(mask) is JaggedTensor:
-        if right is None or (right == 0 and _holds_for_all(lambda x: x[:, 1:] >= x[:, :-1], mask)):
-            return Band(make, left, right, mask)
+    if not (is_sdpa and current.takes_bands and type(mask) is JaggedTensor):
+        return make()
+    if right is None or (right == 0 and _holds_for_all(lambda x: x[:, 1:] >= x[:, :-1], mask)):
+        return Band(make, left, right, mask)
     return make()
 
 

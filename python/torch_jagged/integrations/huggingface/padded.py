@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from ..._scope.modules import modules_in, pre_hook_count
+from ..._scope.modules import modules_in
 from ..._tensor.internals import tree_map_only
 from .caches import layers_of
 from .conventions import (
@@ -42,7 +42,7 @@ _SETTINGS = (
 
 def state_of(model: PreTrainedModel) -> Hashable:
     """Changes when the model may behave otherwise, as after PEFT or quantisation."""
-    modules = tuple((type(m), m.training, pre_hook_count(m)) for m in modules_in(model))
+    modules = tuple((type(module), module.training) for module in modules_in(model))
     weight = next(model.parameters(), torch.empty(0))
     return (
         hash(modules),
@@ -72,15 +72,14 @@ class PaddedCall:
         self.masked: dict[str, Tensor] = {}  # by prefix, the streams' positions that are masked
         self.streams: dict[str, Stream] = {}  # by prefix, those that have padding
         for prefix, names in TOKENS.items():
-            mask = given.get(prefix + MASK)
+            mask: Any = given.get(prefix + MASK)
             tokens = first_of(given, names if prefix else names + SOUND)
             if tokens is not None and _is_plain(mask) and self._is_mask_of(mask, tokens):
-                self._add_stream(prefix, given[prefix + MASK].flatten(0, -2) == 0)
-        mask, images = given.get(PIXEL_MASK), given.get("pixel_values")
-        if _is_plain(mask) and isinstance(images, Tensor) and images.dim() == 4:
-            if given[PIXEL_MASK].shape == images[:, 0].shape and not given[PIXEL_MASK].all():
-                self.masked["pixel_"] = given[PIXEL_MASK].flatten(1) == 0
-                self.streams["pixel_"] = Images(given[PIXEL_MASK] != 0)
+                self._add_stream(prefix, mask.flatten(0, -2) == 0)
+        mask, images = given.get(PIXEL_MASK), first_of(given, ("pixel_values",))
+        is_canvas = isinstance(images, Tensor) and images.dim() == 4 and _is_plain(mask)
+        if is_canvas and mask.shape == images[:, 0].shape and not mask.all():
+            self.masked["pixel_"], self.streams["pixel_"] = mask.flatten(1) == 0, Images(mask != 0)
         self.streams = {prefix: s for prefix, s in self.streams.items() if s.has_padding}
 
     @staticmethod
@@ -139,6 +138,12 @@ class PaddedCall:
         return has_choices or self.kept_columns is not None
 
     @property
+    def has_pair_mask(self) -> bool:
+        mask, tokens = self.given.get(MASK), first_of(self.given, TOKENS[""])
+        has_more_dims = isinstance(mask, Tensor) and mask.dim() > 2 and not self.caches
+        return has_more_dims and getattr(mask, "shape", ()) != getattr(tokens, "shape", ())
+
+    @property
     def caches(self) -> dict[str, Cache]:
         return {name: value for name, value in self.given.items() if isinstance(value, Cache)}
 
@@ -160,15 +165,14 @@ class PaddedCall:
             return "none of its masked positions is padding, which holds the pad or end token"
         if any(isinstance(m, _BATCH_NORMS) and m.training for m in modules_in(self.model)):
             return "batch norm counts the padding"
-        if self._may_differentiate_hidden_states():
-            return "its hidden states may be asked for their gradients"
         if any(c.is_compileable and not all(c.is_linear) for c in self.caches.values()):
             return "its cache is static"
         if self.continues:
             return "its cache is not empty"
         return self._obstacle_in_masks() or self._obstacle_in_labels()
 
-    def _may_differentiate_hidden_states(self) -> bool:
+    @property
+    def may_differentiate_hidden_states(self) -> bool:
         """Their padded copies would not lie on the way to the loss.
 
         In training, the answer must not depend on the grad mode, or the dropout would.
@@ -222,7 +226,8 @@ class PaddedCall:
             for prefix, stream in self.streams.items()
         )
         kinds = frozenset((name, _kind_of(value)) for name, value in self.given.items())
-        return kinds, frozenset(self.per_position), self.needs_columns, shapes, state_of(self.model)
+        limits = self.needs_columns, self.may_differentiate_hidden_states
+        return kinds, frozenset(self.per_position), limits, shapes, state_of(self.model)
 
     def _padding_token(self, prefix: str) -> int | None:
         """Some models find the padding by its token. None stands for several, or for no tokens."""

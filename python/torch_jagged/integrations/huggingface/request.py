@@ -17,11 +17,11 @@ PER_TOKEN = ("position_ids", "token_type_ids")
 _THROUGH_RULES = """
     bad_words_ids begin_suppress_tokens encoder_no_repeat_ngram_size encoder_repetition_penalty
     epsilon_cutoff eta_cutoff exponential_decay_length_penalty forced_bos_token_id
-    forced_eos_token_id guidance_scale logits_processor max_length max_new_tokens max_time min_length
-    min_new_tokens min_p negative_prompt_attention_mask negative_prompt_ids no_repeat_ngram_size
-    prefix_allowed_tokens_fn remove_invalid_values renormalize_logits repetition_penalty
-    sequence_bias stop_strings stopping_criteria suppress_tokens temperature tokenizer top_h top_k
-    top_p typical_p watermarking_config
+    forced_eos_token_id guidance_scale logits_processor max_length max_new_tokens max_time
+    min_length min_new_tokens min_p negative_prompt_attention_mask negative_prompt_ids
+    no_repeat_ngram_size prefix_allowed_tokens_fn remove_invalid_values renormalize_logits
+    repetition_penalty sequence_bias stop_strings stopping_criteria suppress_tokens temperature
+    tokenizer top_h top_k top_p typical_p watermarking_config
 """
 _READ_BY_THE_LOOP = """
     attention_mask bos_token_id decoder_input_ids decoder_start_token_id do_sample eos_token_id

@@ -4,17 +4,15 @@ It runs in a scope, from `prepare_inputs_for_generation` to the logits, and so a
 alone. Its caller sees a batch that is padded on the left.
 """
 
-import copy
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import _C
 from ..._scope.call import Refusals
 from .backbone import as_backbone, run_in_scope
-from .caches import holds_keys_and_values, opened, sealed
+from .caches import holds_keys_and_values, new_like, opened, sealed
 from .conventions import MASK
 from .kv_cache import StepCache, Store
 from .request import PER_TOKEN, Unserved, has_usual_inputs
@@ -27,7 +25,7 @@ class Steps:
     def __init__(
         self, model: Any, mask: Tensor, arguments: dict[str, Any], most_new: int, refusals: Refusals
     ) -> None:
-        """`mask` marks the prompts' tokens, and `arguments` are the model's for the padded batch."""
+        """`mask` marks the prompts' tokens. `arguments` are the model's for the padded batch."""
         self.model, self.mask, self.refusals = model, mask, refusals
         self.__qualname__ = type(model).__name__
         given = {name: value for name, value in arguments.items() if value is not None}
@@ -107,9 +105,8 @@ class Steps:
             cache = StepCache(self.store, sequences)
         elif cache is not None:
             cache = opened(cache)
-        else:
-            with _C.Outside():
-                cache = copy.deepcopy(self.cache)
+        elif self.cache is not None:
+            cache = new_like(self.cache)
         inputs = self.model.prepare_inputs_for_generation(
             input_ids,
             next_sequence_length=None if self.is_first_step or cache is None else 1,
@@ -119,6 +116,6 @@ class Steps:
         )
         with as_backbone(self.model, inputs):
             output = self.model(**inputs, return_dict=True)
-        if cache is not None and output.get("cache") is not cache:
+        if cache is not None and output.get("cache", cache) is not cache:
             raise Unserved("its model replaces the cache")
         return output.logits[:, -1], None if self.store or cache is None else sealed(cache)

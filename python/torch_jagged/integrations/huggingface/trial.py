@@ -1,14 +1,18 @@
 """Shows whether a model mixes its padding into its results, which nothing but a run can tell."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import Cache
 
+from ..._scope.call import NeedsLoop
 from ..._tensor.records import contents_of
+from ..._tensor.warnings import cause_of
 from .context import Setting
 from .twin import WithoutChance, twin_of
 
@@ -22,12 +26,25 @@ class Differs(Exception):
     """Without its padding, the model gives another result."""
 
 
+class CacheDiffers(Differs):
+    """Only its cache is another."""
+
+
+def described(error: Exception) -> str:
+    return str(error) if isinstance(error, Differs | NeedsLoop) else cause_of(error)
+
+
+def in_cache(path: str) -> bool:
+    return ".cache." in path
+
+
 def leaves(value: Any, path: str = "output") -> Iterator[tuple[str, Any]]:
     """The tensors and numbers in an output, each with its path."""
     if isinstance(value, Tensor | int | float):
         yield path, value
         return
-    fields = contents_of(value) or {}
+    # Copying a late cache computes it.
+    fields = contents_of(copy.copy(value) if isinstance(value, Cache) else value) or {}
     if getattr(value, "is_sliding", False) is True and isinstance(fields.get("keys"), Tensor):
         # It keeps only the last columns. This puts them back in their places.
         dropped = max(value.get_seq_length() - fields["keys"].size(-2), 0)
@@ -106,15 +123,19 @@ class Trial:
         results = [
             x
             for path, x in self.want.items()
-            if isinstance(x, Tensor) and x.is_floating_point() and ".cache." not in path
+            if isinstance(x, Tensor) and x.is_floating_point() and not in_cache(path)
         ]
         return not any(x.isnan().any() or (x.numel() > 1 and not x.any()) for x in results)
 
     def expect_same(self, got: Leaves, compared: Callable[[str, Tensor], Tensor]) -> None:
         """`compared` gets each tensor with its path, and blanks what may differ."""
-        for path in got.keys() ^ self.want.keys():
-            raise Differs(f"without padding, its {path} {'appears' if path in got else 'is lost'}")
-        for path, theirs in self.want.items():
+        for path in sorted(got.keys() | self.want.keys(), key=in_cache):
+            error = CacheDiffers if in_cache(path) else Differs
+            if (path in got) != (path in self.want):
+                raise error(
+                    f"without padding, its {path} {'appears' if path in got else 'is lost'}"
+                )
+            theirs = self.want[path]
             ours = got[path]
             if isinstance(ours, Tensor) and isinstance(theirs, Tensor):
                 is_same = (
@@ -125,4 +146,4 @@ class Trial:
             else:
                 is_same = type(ours) is type(theirs) and ours == theirs
             if not is_same:
-                raise Differs(f"its {path} depends on the padding")
+                raise error(f"its {path} depends on the padding")

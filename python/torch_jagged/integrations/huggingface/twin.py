@@ -19,13 +19,15 @@ from torch.overrides import TorchFunctionMode
 
 from ..._freeze import thaw
 from ..._scope.modules import modules_in
+from .linear_layers import after
 from .methods import Method
 
 _MOST_ELEMENTS = 2**20  # of a buffer that is copied. A larger one is taken for a weight.
 
 
-def _collects_outputs(hook: Any) -> bool:
-    return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
+def _is_kept(hook: Any) -> bool:
+    """transformers collects hidden states with hooks."""
+    return hook is after or getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +35,7 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def twin_of(model: nn.Module) -> Any:
-    """It has no forward hooks but transformers' own, and multiplies in the weights' own type."""
+    """It has none of the user's forward hooks, and multiplies in the weights' own type."""
     modules = modules_in(model)
     twins = {id(module): object.__new__(type(module)) for module in modules}
 
@@ -60,7 +62,7 @@ def twin_of(model: nn.Module) -> Any:
         fields = vars(twin)
         fields.update(moved(dict(vars(module))), _compiled_call_impl=None)
         hooks = fields["_forward_hooks"].items()
-        fields["_forward_hooks"] = OrderedDict((k, h) for k, h in hooks if _collects_outputs(h))
+        fields["_forward_hooks"] = OrderedDict((k, h) for k, h in hooks if _is_kept(h))
         for name, x in fields["_buffers"].items():
             if type(x) is Tensor and x.numel() <= _MOST_ELEMENTS:
                 fields["_buffers"][name] = x.detach().clone()

@@ -1,0 +1,171 @@
+"""Runs a padded call by the fastest route on which a trial finds the results that it had before."""
+
+import contextlib
+from collections.abc import Hashable
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor
+from transformers import Cache
+
+from ..._scope.call import FINAL
+from .context import Setting
+from .conventions import Given, is_head
+from .late_cache import late_cache
+from .linear_layers import RealRows
+from .packing import Packing
+from .padded import PaddedCall
+from .trial import CacheDiffers, Trial, at_marked, described, in_cache
+
+if TYPE_CHECKING:
+    from .forward import _Forward
+
+
+class Route(Enum):
+    WHOLE = auto()  # The model gets jagged tensors.
+    BY_COLUMN = auto()  # It gets positions too, since it numbers the columns, not the real tokens.
+    ENCODER = auto()  # The decoder's input stays padded.
+    BACKBONE = auto()  # The head runs padded, and the models inside it pack their own calls.
+    LINEAR_LAYERS = auto()  # They alone skip the padding.
+
+    @property
+    def packs(self) -> bool:
+        return self not in (Route.BACKBONE, Route.LINEAR_LAYERS)
+
+
+class Plan(NamedTuple):
+    """For one kind of call: the routes not yet ruled out, and why an earlier one is."""
+
+    routes: list[Route]
+    cause: str
+    other_layers: set[int]  # see RealRows
+    is_tried: bool = False
+    has_late_cache: bool = False
+
+    def without_first(self, error: Exception) -> "Plan":
+        is_news = not self.cause or self.routes[0] is Route.WHOLE
+        return Plan(self.routes[1:], described(error) if is_news else self.cause, set())
+
+
+def _first_plan(call: PaddedCall) -> Plan:
+    if call.may_differentiate_hidden_states:
+        cause = "its hidden states may be asked for their gradients"
+        return Plan([Route.LINEAR_LAYERS], cause, set())
+    has_head = is_head(call.model, call.parameters)
+    last = Route.BACKBONE if has_head else Route.LINEAR_LAYERS
+    if call.needs_columns:
+        return Plan([last], "" if has_head else "it counts the columns of its input", set())
+    stream = call.streams.get("")
+    is_open = "position_ids" in call.parameters and "position_ids" not in call.given
+    by_column = [Route.BY_COLUMN] if is_open and stream and any(stream.starts) else []
+    encoder = [Route.ENCODER] if stream and "decoder_" in call.streams and not has_head else []
+    return Plan([*by_column, Route.WHOLE, *encoder, last], "", set())
+
+
+class Router:
+    def __init__(self, forward: "_Forward", call: PaddedCall, unset: Given) -> None:
+        """`unset` has the arguments that are None."""
+        self.forward, self.call, self.unset = forward, call, unset
+
+    def as_before(self, given: Given) -> Any:
+        return self.forward.as_before(given, self.unset)
+
+    def packing(self, plan: Plan) -> Packing:
+        route = plan.routes[0]
+        prefixes = [""] if route is Route.ENCODER else list(self.call.streams)
+        return Packing(self.call, prefixes, route is Route.BY_COLUMN)
+
+    def finish(self, packing: Packing, plan: Plan, output: Any) -> Any:
+        def late(like: Cache) -> Cache:
+            return late_cache(like, self.call, self.as_before)
+
+        return packing.padded(output, late if plan.has_late_cache else None)
+
+    def _on_route(self, plan: Plan) -> tuple[Any, list[Tensor]]:
+        """The output, and the masks of the positions at which it is as before."""
+        call, masks = self.call, [stream.mask for stream in self.call.streams.values()]
+        if plan.routes[0].packs:
+            packing = self.packing(plan)
+            with Setting(is_padded=True):
+                output = self.forward.jagged(packing.given, self.unset)
+            return self.finish(packing, plan, output), [stream.mask for stream in packing.streams]
+        if "" in call.streams and call.kept_columns is not None:
+            masks.append(call.streams[""].mask[:, call.kept_columns])
+        is_linear = plan.routes[0] is Route.LINEAR_LAYERS
+        with RealRows(call, plan.other_layers) if is_linear else contextlib.nullcontext():
+            return self.forward.own(**self.unset, **call.given), masks
+
+    def _on_twin(self, twin: Any, rows: list[int]) -> "Router":
+        return Router(self.forward.of(twin), self.call.rows(rows, twin), self.unset)
+
+    def _trial_on(self, rows: list[int]) -> Trial:
+        def padded(twin: Any) -> Any:
+            sample = self._on_twin(twin, rows)
+            return sample.as_before(sample.call.given)
+
+        return Trial(self.call.model, padded)
+
+    def _compare(self, trial: Trial, plan: Plan) -> None:
+        """This router is the twin's."""
+        masks: list[Tensor] = []
+
+        def packed(_: Any) -> Any:
+            output, masks[:] = self._on_route(plan)
+            return output
+
+        def compared(path: str, x: Tensor) -> Tensor:
+            if in_cache(path):  # No later call reads it at a masked position.
+                return at_marked(x, [*masks, *(~masked for masked in self.call.masked.values())])
+            # Code that runs padded does not keep the padding from winning among scores.
+            return x if x.dim() == 2 and not plan.routes[0].packs else at_marked(x, masks)
+
+        trial.expect_same(trial.run(packed), compared)
+
+    def _tried(self, plan: Plan) -> Plan:
+        """The plan from its first route that passes the trial."""
+        if plan.is_tried or not plan.routes:
+            return plan
+        rows, every, trial = self.call.sample(), list(range(self.call.batch)), None
+        # An argument may have no row for each sequence, as a list of images has not.
+        with contextlib.suppress(Exception):
+            trial = self._trial_on(rows)
+        while plan.routes:
+            try:
+                if trial is None or (rows != every and not trial.is_telling):
+                    rows, trial = every, self._trial_on(every)
+                self._on_twin(trial.twin, rows)._compare(trial, plan)
+                return plan._replace(is_tried=trial.is_telling)
+            except FINAL:
+                raise
+            except Exception as error:
+                may_wait = plan.routes[0].packs and not self.call.caches
+                if isinstance(error, CacheDiffers) and may_wait:
+                    return plan._replace(is_tried=True, has_late_cache=True)
+                plan = plan.without_first(error)
+        return plan
+
+    def plan(self) -> tuple[Hashable, Plan]:
+        key = self.call.key()
+        return key, self._tried(self.forward.learned.routes.get(key) or _first_plan(self.call))
+
+    def run(self) -> Any:
+        key, plan = self.plan()
+        while plan.routes:
+            try:
+                output, _ = self._on_route(plan)
+                break
+            except FINAL:
+                raise
+            except Exception as error:
+                if self.call.caches and not plan.routes[0].packs:  # It may have filled them.
+                    raise
+                plan = self._tried(plan.without_first(error))
+        else:
+            output = self.as_before(self.call.given)
+        # Only now is it certain that the failures were ours, and not the caller's.
+        self.forward.learned.routes[key] = plan
+        if not plan.routes:
+            self.forward.warn("runs padded", plan.cause)
+        elif plan.routes[0] is Route.LINEAR_LAYERS:
+            self.forward.warn("skips the padding only in its linear layers", plan.cause)
+        return output
