@@ -126,3 +126,19 @@ def test_sentence_transformer():
     seen = watch(adapt(model)[0].auto_model.encoder)
     assert_close(model.encode(texts[:6], batch_size=3), want[:6])
     assert seen[-1].is_nested
+
+
+@strict
+def test_pipeline():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    try:
+        classify = transformers.pipeline("text-classification", name, device="cpu")
+    except OSError as error:
+        pytest.skip(f"cannot get the model: {error}")
+    texts = ["Good.", "This was far too long, and nothing in it made sense.", "I liked it a lot."]
+    want = classify(texts, batch_size=3)
+    seen = watch(adapt(classify).model.distilbert.embeddings.LayerNorm)
+    got = classify(texts, batch_size=3)
+    assert seen[-1].is_nested
+    assert [x["label"] for x in got] == [x["label"] for x in want]
+    assert_close(*([x["score"] for x in each] for each in (got, want)))

@@ -22,6 +22,7 @@ ENCODER = SMALL | {"intermediate_size": 48}
 DECODER = ENCODER | {"num_key_value_heads": 2, "head_dim": 8}
 WINDOW = DECODER | {"sliding_window": 3}
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "eager"}
+HYBRID = {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}
 SEQ2SEQ = {"decoder_start_token_id": 1, "decoder_layers": 1, "decoder_attention_heads": 4}
 OPTIONS = {
     "Bart": SMALL | SEQ2SEQ | {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48},
@@ -33,11 +34,13 @@ OPTIONS = {
     "GPT2": SMALL,
     "Gemma2": WINDOW | {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
     "GptOss": WINDOW | EXPERTS,
+    "Jamba": ENCODER | HYBRID | {"num_key_value_heads": 2, "num_experts": 1},
     "Llama": DECODER,
     "Llama4": DECODER | EXPERTS | {"attention_chunk_size": 4, "intermediate_size_mlp": 48},
     "MPNet": ENCODER | {"pad_token_id": 1},
     "Mamba": SMALL,
     "Mistral": WINDOW,
+    "Mixtral": DECODER | {"num_local_experts": 4},
     "ModernBert": ENCODER | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 1},
     "OPT": SMALL | {"ffn_dim": 48, "word_embed_proj_dim": 32},
     "Roberta": ENCODER,
