@@ -1,16 +1,10 @@
 """A copy of a model on which a trial can run, unseen by the model's users.
 
 It shares the weights. What it does to attributes, buffers and random numbers goes no further.
-
-Private parts of torch, and why no supported way exists:
-- A module's tables of hooks and buffers, and its compiled forms: `copy.deepcopy` would also copy
-  the weights, and whatever a hook leads to.
 """
 
 import functools
-from collections import OrderedDict
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
@@ -18,11 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._freeze import thaw
-from ..._scope.modules import modules_in
+from ..._scope.twins import Move, twins_of
 from .linear_layers import after
 from .methods import Method
-
-_MOST_ELEMENTS = 2**20  # of a buffer that is copied. A larger one is taken for a weight.
 
 
 def _is_kept(hook: Any) -> bool:
@@ -34,42 +26,21 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def _moved_method(value: Any, moved: Move) -> Any:
+    if isinstance(value, Method) and (twin := moved(value.model)) is not value.model:
+        value = value.for_model(twin)
+        value.previous = moved(value.previous)
+    return value
+
+
 def twin_of(model: nn.Module) -> Any:
     """It has none of the user's forward hooks, and multiplies in the weights' own type."""
-    modules = modules_in(model)
-    twins = {id(module): object.__new__(type(module)) for module in modules}
-
-    def moved(value: Any) -> Any:
-        kind = type(value)
-        if kind in (dict, OrderedDict):
-            return kind((key, moved(item)) for key, item in value.items()) if value else kind()
-        if kind in (list, set):
-            return kind(map(moved, value))
-        if kind is MethodType:
-            return MethodType(value.__func__, moved(value.__self__))
-        if kind is functools.partial:
-            return kind(moved(value.func), *map(moved, value.args), **value.keywords)
-        if isinstance(value, Method) and id(value.model) in twins:
-            method = value.for_model(twins[id(value.model)])
-            method.previous = moved(value.previous)
-            return method
-        if isinstance(value, nn.Module):
-            return twins.get(id(vars(value).get("_modules", {}).get("_orig_mod", value)), value)
-        return value
-
-    for module in modules:
-        twin = twins[id(module)]
-        fields = vars(twin)
-        fields.update(moved(dict(vars(module))), _compiled_call_impl=None)
-        hooks = fields["_forward_hooks"].items()
-        fields["_forward_hooks"] = OrderedDict((k, h) for k, h in hooks if _is_kept(h))
-        for name, x in fields["_buffers"].items():
-            if type(x) is Tensor and x.numel() <= _MOST_ELEMENTS:
-                fields["_buffers"][name] = x.detach().clone()
-        if "_gradient_checkpointing_func" in fields:
-            fields["_gradient_checkpointing_func"] = _call
+    twins = twins_of(model, _is_kept, _moved_method)
+    for twin in twins:
+        if "_gradient_checkpointing_func" in vars(twin):
+            vars(twin)["_gradient_checkpointing_func"] = _call
         thaw(twin)
-    return twins[id(model)]
+    return twins[0]
 
 
 @functools.cache
