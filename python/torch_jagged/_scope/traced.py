@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._compile.inlining import run_inlined
 from .._tensor.internals import tree_flatten, tree_unflatten
 from .._tensor.tracing import current_translator
 
@@ -59,9 +60,13 @@ def run_traced(
     """`fn(**given)` in a scope. Every tensor in the named arguments has the batch."""
     if not torch.compiler.is_compiling():  # as when Dynamo has given up on this function
         return run_eagerly()
-    with _Unbroken():
-        hidden = _map_tensors(enter, {name: given[name] for name in per_sequence})
-        return _map_tensors(leave, fn(**given | hidden))
+
+    def run(shown: dict[str, Any]) -> Any:
+        with _Unbroken():
+            return _map_tensors(leave, fn(**given | _map_tensors(enter, shown)))
+
+    shown = {name: given[name] for name in per_sequence}
+    return run(shown) if torch.compiler.is_dynamo_compiling() else run_inlined(run, shown)
 
 
 def is_in_scope() -> bool:

@@ -54,6 +54,44 @@ def test_forward_and_backward(model):
 
 
 @torch.no_grad()
+def test_compiles_without_enable(model):
+    torch_jagged.disable()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for ids in batches():
+        torch.testing.assert_close(compiled(ids)[0], model(ids)[0], atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
+def test_a_branch_that_splits_the_batch_runs_eagerly(model):
+    norm = next(inner for inner in model.modules() if "Norm" in type(inner).__name__)
+    norm.forward = lambda x, own=norm.forward: own(x) * (2 if x.size(1) % 2 else 1)
+    compiled = torch.compile(model, backend="aot_eager")
+    for ids in batches():
+        want = [model(row[None])[0][0] for row in ids]
+        torch.testing.assert_close(list(compiled(ids)[0]), want, atol=1e-4, rtol=1e-3)
+
+
+def test_an_exported_program_gives_each_sequence_its_own_result(model):
+    class Encoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model.base_model
+
+        def forward(self, ids, offsets):
+            return self.model(torch_jagged.from_cu_seqlens(ids, offsets))[0].mean(1)
+
+    norm = next(inner for inner in model.modules() if "Norm" in type(inner).__name__)
+    norm.forward = lambda x, own=norm.forward: own(x) / x.norm()
+    first, second = ((ids.values(), ids.offsets()) for ids in batches())
+    varies = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(Encoder(), first, dynamic_shapes=(varies, varies))
+    want = torch.cat([model.base_model(row[None])[0].mean(1) for row in second[0].split([7, 2, 9])])
+    table = model.get_input_embeddings().weight
+    results = [(x, torch.autograd.grad(x.sin().sum(), table)) for x in (program.module()(*second), want)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+@torch.no_grad()
 @torch._inductor.config.patch(freezing=True)
 def test_freezing(model):
     compiled = torch.compile(model, fullgraph=True)

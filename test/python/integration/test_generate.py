@@ -1,12 +1,11 @@
 """An adapted model's generate, against each prompt alone and against the usual padded call."""
 
-import re
 import warnings
 
 import pytest
 import torch
 import transformers
-from language_models import padded, pair, prompts, watch
+from language_models import assert_close, padded, pair, prompts, watch
 from oracle import jagged
 
 from torch_jagged import FallbackWarning
@@ -135,35 +134,59 @@ def test_streamer_and_allowed_tokens_get_the_whole_batch():
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "cause"),
+    ("name", "options"),
     [
-        ("LlamaForCausalLM", {"num_beams": 2}, "one prompt at a time, because beam search"),
-        ("LlamaForCausalLM", {"use_cache": False}, "padded cache, because use_cache"),
-        ("MambaForCausalLM", {}, "padded cache, because.*more than keys and values"),
+        ("LlamaForCausalLM", {"use_cache": False}),
+        ("LlamaForCausalLM", {"guidance_scale": 3.0, "negative_prompt_ids": torch.tensor([[7, 9]])}),
+        ("LlamaForCausalLM", {"forced_bos_token_id": 5, "begin_suppress_tokens": range(4, 50)}),
+        ("LlamaForCausalLM", {"encoder_repetition_penalty": 5.0, "bad_words_ids": [[3, 4]]}),
+        ("LlamaForCausalLM", {"num_beams": 2}),
+        ("MambaForCausalLM", {}),
     ],
 )
-def test_other_modes_fall_back(name, options, cause):
+def test_each_prompt_gets_an_option_as_it_would_alone(name, options):
+    warnings.simplefilter("ignore", FallbackWarning)
     model, plain = pair(name)
     rows, options = prompts(), GREEDY | options
-    with pytest.warns(FallbackWarning) as caught:
-        got = model.generate(jagged(rows), **options)
-    assert any(re.search(cause, str(w.message)) for w in caught)
-    assert got.tolist() == alone(plain, rows, **options)
+    assert model.generate(jagged(rows), **options).tolist() == alone(plain, rows, **options)
+    if "negative_prompt_ids" in options:
+        options["negative_prompt_ids"] = options["negative_prompt_ids"].expand(4, -1)
     inputs = padded(rows, "left")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FallbackWarning)
-        assert torch.equal(model.generate(**inputs, **options), plain.generate(**inputs, **options))
+    assert torch.equal(model.generate(**inputs, **options), plain.generate(**inputs, **options))
 
 
-def test_a_dict_of_results_has_jagged_sequences():
+def test_an_option_that_is_not_known_is_not_packed(monkeypatch):
+    original = transformers.GenerationConfig.__init__
+
+    def with_new_option(config, **options):
+        config.novelty = options.pop("novelty", None)
+        original(config, **options)
+
+    monkeypatch.setattr(transformers.GenerationConfig, "__init__", with_new_option)
     model, plain = pair("LlamaForCausalLM")
     rows = prompts()
-    with pytest.warns(FallbackWarning, match="return_dict_in_generate"):
-        got = model.generate(
-            jagged(rows), return_dict_in_generate=True, output_scores=True, **GREEDY
-        )
-    assert got.sequences.tolist() == alone(plain, rows, **GREEDY)
-    assert got.scores[0].shape == (4, 50)
+    with pytest.warns(FallbackWarning, match="one prompt at a time, because novelty is set"):
+        got = model.generate(jagged(rows), novelty=2, **GREEDY)
+    assert got.tolist() == alone(plain, rows, **GREEDY)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_dict_of_results_gives_transition_scores(beams):
+    if beams > 1:
+        warnings.simplefilter("ignore", FallbackWarning)
+    model, plain = pair("LlamaForCausalLM")
+    rows, options = prompts(), GREEDY | {"eos_token_id": STOPS, "num_beams": beams}
+    options |= {"return_dict_in_generate": True, "output_scores": True}
+
+    def scores(each, ids):
+        output = each.generate(ids, **options)
+        parts = output.sequences, output.scores, output.get("beam_indices")
+        return output.sequences, each.compute_transition_scores(*parts, normalize_logits=True)
+
+    sequences, got = scores(model, jagged(rows))
+    want = [scores(plain, row[None]) for row in rows]
+    assert sequences.tolist() == [x[0].tolist() for x, _ in want]
+    assert_close(list(got), [x[0] for _, x in want])
 
 
 def test_refusals():

@@ -40,6 +40,8 @@ DECODERS = [
     "MistralForCausalLM",
     "OPTForCausalLM",
 ]
+# With their eager attention, the position before a left-padded sequence attends to all the padding.
+EAGER = ["BloomForCausalLM", "Gemma2ForCausalLM"]
 SEQ2SEQ = ["BartForConditionalGeneration", "T5ForConditionalGeneration"]
 
 
@@ -71,7 +73,7 @@ def assert_same_at(real, got, want):
 @pytest.mark.parametrize(
     ("name", "side"),
     [(name, "right") for name in ENCODERS + DECODERS + SEQ2SEQ if "Question" not in name]
-    + [(name, "left") for name in [*DECODERS, "RobertaForMaskedLM"]],
+    + [(name, "left") for name in [*DECODERS, "RobertaForMaskedLM"] if name not in EAGER],
 )
 def test_padded_calls_are_packed_and_unchanged(name, side):
     torch_jagged.disable()  # adapt alone is enough
@@ -159,7 +161,7 @@ def test_backbone_calls_and_logits_to_keep_are_packed():
     seen, inputs = watch(model.model.norm), padded(prompts((5, 2, 9)), "left")
     hidden = model.model(**inputs).last_hidden_state
     assert seen[-1].is_nested
-    assert hidden[inputs["attention_mask"] == 0].abs().max() == 0
+    assert hidden[:, :-1][inputs["attention_mask"][:, 1:] == 0].abs().max() == 0
     assert_close(*(each(**inputs, logits_to_keep=2).logits for each in (model, plain)))
     assert seen[-1].is_nested
 
@@ -182,8 +184,8 @@ def test_extra_outputs():
     ("change", "cause"),
     [
         (lambda inputs: inputs.update(labels=inputs["input_ids"]), "loss reads the padding"),
-        (lambda inputs: inputs["attention_mask"][2, 4].zero_(), "not one run of ones"),
-        (lambda inputs: inputs["attention_mask"][1].zero_(), "not one run of ones"),
+        (lambda inputs: inputs["attention_mask"][1].zero_(), "has only zeros"),
+        (lambda inputs: inputs["input_ids"].clamp_(min=2), "none of its masked positions"),
     ],
 )
 def test_values_that_need_the_padding_keep_it(change, cause):
@@ -195,15 +197,24 @@ def test_values_that_need_the_padding_keep_it(change, cause):
     assert torch.equal(outputs[1], plain(**inputs)[0])
 
 
+def test_a_mask_with_a_gap_is_packed():
+    model, plain = pair("GPT2LMHeadModel")
+    seen, inputs = watch(model.lm_head), padded(prompts())
+    inputs["attention_mask"][2, 4] = 0
+    assert_same_at(inputs["input_ids"] > 0, model(**inputs)[0], plain(**inputs)[0])
+    assert seen[-1].is_nested
+
+
 @pytest.mark.parametrize(
     ("name", "side", "cause"),
     [
-        ("FNetModel", "right", "runs padded.*differs"),  # It mixes the padding in.
-        ("BertModel", "left", "runs padded.*differs"),  # It pools the first column.
-        ("MambaForCausalLM", "left", "only its linear layers"),
+        ("FNetModel", "right", "runs padded.*depends on the padding"),  # It mixes the padding in.
+        ("BertModel", "left", "runs padded.*depends on the padding"),  # It pools the first column.
+        *((name, "left", "runs padded.*depends on the padding") for name in EAGER),
+        ("MambaForCausalLM", "left", "only in its linear layers"),
     ],
 )
-def test_the_check_finds_models_that_cannot_be_packed(name, side, cause):
+def test_a_trial_finds_models_that_cannot_be_packed(name, side, cause):
     model, plain = pair(name)
     inputs = padded(prompts(), side)
     with pytest.warns(FallbackWarning, match=cause):
@@ -224,7 +235,7 @@ def test_jagged_input_is_padded_for_a_model_that_needs_it():
         assert_close(got.loss, plain(**padded(rows), labels=labels).loss)
 
 
-def test_a_branch_that_a_later_batch_takes_is_checked_too():
+def test_each_sequence_takes_its_own_branch_in_a_hook():
     model, plain = pair("BertModel")
     for each in (model, plain):
         each.encoder.layer[0].register_forward_hook(
@@ -232,20 +243,16 @@ def test_a_branch_that_a_later_batch_takes_is_checked_too():
         )
     model(jagged(prompts()))
     rows = prompts((12, 4))
-    with pytest.warns(FallbackWarning, match="differs from that of each sequence alone"):
-        got = model(jagged(rows))[0]
-    assert_close(list(got), [plain(row[None])[0][0] for row in rows])
+    assert_close(list(model(jagged(rows))[0]), [plain(row[None])[0][0] for row in rows])
 
 
-def test_the_check_leaves_no_trace():
+def test_a_trial_leaves_no_trace():
     model = adapt(build("BertModel")).train()
     inputs, results = padded(prompts()), []
     for _ in range(2):
         torch.manual_seed(1)
-        with torch.no_grad():
-            results.append(model(**inputs, output_hidden_states=True))
+        results.append(model(**inputs))
     assert all(module.training for module in model.modules())
-    assert len(results[1].hidden_states) == 3
     assert torch.equal(results[0][0], results[1][0])
 
 
@@ -253,7 +260,7 @@ def test_a_callers_error_is_raised_and_costs_no_speed():
     model = adapt(build("BertModel"))
     seen, inputs = watch(model.encoder), padded(prompts())
     with pytest.raises(IndexError):
-        model(inputs["input_ids"] + 100, inputs["attention_mask"])
+        model(inputs["input_ids"] * 100, inputs["attention_mask"])
     model(**inputs)
     assert seen[-1].is_nested
 
@@ -402,13 +409,15 @@ def test_the_backbone_of_a_multiple_choice_head_is_packed():
     assert seen[-1].is_nested
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_batch_with_more_padding_is_checked_again(dtype):
-    warnings.simplefilter("ignore", FallbackWarning)
-    model, plain = (each.to(dtype) for each in pair("BertForQuestionAnswering"))
-    # Its loss would fail on jagged logits, but this one runs, and counts the padding.
+def test_autocast_hides_no_small_trace_of_the_padding():
+    class Normalised(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).log_softmax(1)
+
+    model, plain = pair("BertForQuestionAnswering")
     for each in (model, plain):
-        each.qa_outputs.register_forward_hook(lambda _, x, y: y.log_softmax(1))
+        each.qa_outputs.__class__ = Normalised
+    warnings.simplefilter("ignore", FallbackWarning)
     for lengths in ((60, 59), (60, 3)):
         inputs = padded(prompts(lengths))
         with torch.autocast("cpu"):
@@ -416,7 +425,7 @@ def test_a_batch_with_more_padding_is_checked_again(dtype):
     assert torch.equal(got, want)
 
 
-def test_a_check_that_could_show_nothing_is_repeated():
+def test_a_head_of_zeros_hides_nothing_from_a_trial():
     warnings.simplefilter("ignore", FallbackWarning)
     model, plain = pair("BertForSequenceClassification")
     inputs = padded(prompts(), "left")
@@ -426,7 +435,7 @@ def test_a_check_that_could_show_nothing_is_repeated():
     assert_close(model(**inputs).logits, plain(**inputs).logits)
 
 
-def test_another_padding_token_is_checked_again():
+def test_another_padding_token_gets_another_trial():
     model, plain = pair("GPT2ForSequenceClassification")
     model(**padded(prompts()))
     inputs = padded(prompts(), fill=1)
@@ -454,11 +463,9 @@ def test_export_on_padded_input():
 
 
 @pytest.mark.parametrize("name", ["BertModel", "LlamaForCausalLM"])
-def test_one_jagged_sequence_runs_dense(name):
+def test_one_jagged_sequence(name):
     model, plain = pair(name)
-    seen = watch(model.get_input_embeddings())
     for rows in (prompts((5,)), prompts((32,))):  # as long as the model is wide
         got = model(jagged(rows))[0]
         assert got.is_nested
-        assert not seen[-1].is_nested
         assert_close(got[0], plain(rows[0][None])[0][0])

@@ -1,6 +1,7 @@
 """Adapted models under code that reads the padding, brings its own parts, or packs its samples."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -96,10 +97,10 @@ def test_a_shifted_loss_outside_the_model_is_unchanged_under_left_padding():
     assert seen[-1].is_nested
 
 
-@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
 @pytest.mark.parametrize("hidden_states", [False, True])
 def test_passes_with_and_without_gradients_draw_the_same_dropout(hidden_states):
     model, inputs, results = adapt(build("BertModel")).train(), padded(prompts()), []
+    warnings.simplefilter("ignore", FallbackWarning)
     for records in (False, True):
         torch.manual_seed(3)
         with torch.set_grad_enabled(records):
@@ -164,8 +165,9 @@ def test_a_recurrent_state_is_computed_when_it_is_read():
     model, plain = pair("JambaForCausalLM")
     inputs, steps = padded(prompts()), []
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
-    with pytest.warns(FallbackWarning):
-        for each in (model, plain):
-            cache = each(**inputs, use_cache=True).cache
-            steps.append(each(torch.full((4, 1), 7), attention_mask=mask, cache=cache).logits)
+    seen = watch(model.model.embed_tokens)
+    caches = [each(**inputs, use_cache=True).cache for each in (model, plain)]
+    assert seen[-1].is_nested
+    for each, cache in zip((model, plain), caches, strict=True):
+        steps.append(each(torch.full((4, 1), 7), attention_mask=mask, cache=cache).logits)
     assert_close(*steps)

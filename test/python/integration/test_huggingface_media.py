@@ -86,7 +86,7 @@ def test_whisper_says_that_it_needs_one_length():
     config = transformers.WhisperConfig(d_model=12, num_mel_bins=4, max_source_positions=8, **sizes)
     model = adapt(transformers.WhisperForConditionalGeneration(config).eval())
     features = torch_jagged.collate([torch.randn(4, n) for n in (6, 16)])
-    with pytest.raises(NotImplementedError, match="one fixed length"):
+    with pytest.raises(ValueError, match="one fixed length"):
         model.generate(features)
     with pytest.raises(ValueError, match="of length 16"):
         model(features, decoder_input_ids=torch.ones(2, 1).long())

@@ -156,7 +156,7 @@ def private_uses(source):
     """Private modules of torch, and private attributes of whatever may be one of its objects."""
     ours = re.compile(r"(self|cls|_ops|torch\.ops\.jagged)\.\w+|.*\.(_has_rows_first|_lengths)")
     of_transformers = ("_pad_token_tensor", "_get_default_generation_params")
-    of_namedtuple = ("_fields", "_make")
+    of_namedtuple = ("_fields", "_make", "_replace")
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -167,7 +167,7 @@ def private_uses(source):
             hidden = is_private(node.attr) or node.attr == "node"  # a SymInt's
             if (
                 hidden
-                and node.attr not in of_transformers
+                and node.attr not in (*of_transformers, *of_namedtuple)
                 and not ours.fullmatch(ast.unparse(node))
             ):
                 yield ast.unparse(node)

@@ -105,7 +105,7 @@ class Router:
 
         return Trial(self.call.model, padded)
 
-    def _compare(self, trial: Trial, plan: Plan) -> None:
+    def compare(self, trial: Trial, plan: Plan) -> None:
         """This router is the twin's."""
         masks: list[Tensor] = []
 
@@ -133,7 +133,7 @@ class Router:
             try:
                 if trial is None or (rows != every and not trial.is_telling):
                     rows, trial = every, self._trial_on(every)
-                self._on_twin(trial.twin, rows)._compare(trial, plan)
+                self._on_twin(trial.twin, rows).compare(trial, plan)
                 return plan._replace(is_tried=trial.is_telling)
             except FINAL:
                 raise

@@ -33,9 +33,27 @@ def _moved_method(value: Any, moved: Move) -> Any:
     return value
 
 
+def _is_blank(name: str, x: Any) -> bool:
+    is_plain = type(x) is nn.Parameter and x.is_floating_point() and not x.is_meta
+    is_weight = is_plain and x.layout is torch.strided and x.numel() > 0 and "bias" not in name
+    return is_weight and not x[(-1,) * x.dim()] and not x.any()
+
+
 def twin_of(model: nn.Module) -> Any:
-    """It has none of the user's forward hooks, and multiplies in the weights' own type."""
-    twins = twins_of(model, _is_kept, _moved_method)
+    """It has none of the user's forward hooks, and multiplies in the weights' own type.
+
+    A weight of zeros, such as a new gate or head, gets other numbers. It would hide what a later
+    step of training shows.
+    """
+    blank = {id(x) for name, x in model.named_parameters() if _is_blank(name, x)}
+
+    def moved_other(value: Any, moved: Move) -> Any:
+        if id(value) not in blank:
+            return _moved_method(value, moved)
+        numbers = torch.arange(value.numel(), device=value.device).add(1).sin().div(10)
+        return nn.Parameter(numbers.view(value.shape).to(value.dtype))
+
+    twins = twins_of(model, _is_kept, moved_other)
     for twin in twins:
         if "_gradient_checkpointing_func" in vars(twin):
             vars(twin)["_gradient_checkpointing_func"] = _call
