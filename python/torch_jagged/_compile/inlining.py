@@ -84,4 +84,5 @@ def run_inlined(fn: Callable[[Any], Any], arguments: Any) -> Any:
             graph = make_fx(on_dense, _allow_fake_constant=True)(*given.dense)
     finally:
         lowered.reset(token)
+        _C.end_traced_run()
     return results[0].make(graph.forward(*given.dense))

@@ -4,6 +4,7 @@ A graph cannot start again, so whatever would split the batch is an error while 
 Importing this file imports Dynamo.
 """
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -39,8 +40,7 @@ class _Unbroken:
         pass
 
     def __exit__(self, kind: object, *error: object) -> None:
-        if kind is not None and not torch.compiler.is_dynamo_compiling():
-            _C.end_traced_run()
+        pass
 
 
 def _map_tensors(convert: Callable[..., tuple[Tensor, ...]], tree: Any) -> Any:
@@ -60,13 +60,15 @@ def run_traced(
     """`fn(**given)` in a scope. Every tensor in the named arguments has the batch."""
     if not torch.compiler.is_compiling():  # as when Dynamo has given up on this function
         return run_eagerly()
-
-    def run(shown: dict[str, Any]) -> Any:
-        with _Unbroken():
-            return _map_tensors(leave, fn(**given | _map_tensors(enter, shown)))
-
     shown = {name: given[name] for name in per_sequence}
-    return run(shown) if torch.compiler.is_dynamo_compiling() else run_inlined(run, shown)
+    if not torch.compiler.is_dynamo_compiling():
+        return run_inlined(functools.partial(_in_scope, fn, given), shown)
+    with _Unbroken():
+        return _in_scope(fn, given, shown)
+
+
+def _in_scope(fn: Callable[..., Any], given: dict[str, Any], shown: dict[str, Any]) -> Any:
+    return _map_tensors(leave, fn(**given | _map_tensors(enter, shown)))
 
 
 def is_in_scope() -> bool:

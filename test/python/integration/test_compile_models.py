@@ -61,7 +61,6 @@ def test_compiles_without_enable(model):
         torch.testing.assert_close(compiled(ids)[0], model(ids)[0], atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
 def test_a_branch_that_splits_the_batch_runs_eagerly(model):
     norm = next(inner for inner in model.modules() if "Norm" in type(inner).__name__)
     norm.forward = lambda x, own=norm.forward: own(x) * (2 if x.size(1) % 2 else 1)
@@ -101,11 +100,13 @@ def test_freezing(model):
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_padded_batch(model, fullgraph):
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=fullgraph)
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=fullgraph)
     for ids in batches():
         padded, mask = torch_jagged.to_padded(ids)
         got = compiled(padded, attention_mask=mask)[0][mask]
         torch.testing.assert_close(got, model(ids)[0].values(), atol=1e-4, rtol=1e-3)
+    assert counter.op_count > 30
 
 
 def test_an_exported_model_runs_from_cpp(tmp_path):

@@ -15,7 +15,7 @@ from ..._scope.traced import run_traced
 from ..._tensor.internals import tree_flatten
 from ..._tensor.tensor import JaggedTensor
 from ..._tensor.validate import parts_of
-from .caches import map_caches, new_like, opened, sealed
+from .caches import layers_in, map_caches, new_like, opened, sealed
 from .context import Setting, current
 from .conventions import MASK, TOKENS, first_of
 
@@ -58,7 +58,7 @@ class _OneSequence:
         self.model, self.own, self.bare = model, own, bare
         self.__qualname__ = type(model).__name__
 
-    def __call__(self, **given: Any) -> tuple[Any, tuple[tuple[str, int], ...]]:
+    def __call__(self, **given: Any) -> tuple[Any, Any, list[dict[str, Tensor]]]:
         # A graph knows a full mask only by its identity, which turning it to bool would lose.
         dtype = torch.bool if torch.compiler.is_compiling() else torch.long
         given |= {name: new_like(x) for name, x in given.items() if isinstance(x, Cache)}
@@ -72,7 +72,11 @@ class _OneSequence:
         for name in _router_fields(output):
             flat += [(name, i) for i, x in enumerate(output[name]) if _has_rows(x)]
             output[name] = tuple(x[None] if _has_rows(x) else x for x in output[name])
-        return map_caches(sealed if current.is_padded else None, output), tuple(flat)
+        output = map_caches(sealed if current.is_padded else None, output)
+        # A traced scope does not look into objects for its tensors.
+        layers = layers_in(output) if torch.compiler.is_compiling() else []
+        cached = [{k: x for k, x in vars(y).items() if isinstance(x, Tensor)} for y in layers]
+        return output, tuple(flat), cached
 
 
 def _router_fields(output: Any) -> list[str]:
@@ -95,8 +99,11 @@ def _bare_streams(given: dict[str, Any], parameters: list[str]) -> list[str]:
         for prefix, names in TOKENS.items()
         if isinstance(first_of(given, names), JaggedTensor)
         and prefix + MASK in parameters
-        and prefix + MASK not in given
-        and prefix + "position_ids" not in given
+        and (
+            any(given[prefix + MASK] is mask for mask in current.full_masks)
+            if prefix + MASK in given
+            else prefix + "position_ids" not in given
+        )
     ]
 
 
@@ -126,8 +133,14 @@ def run_backbone(
     """What the model gives on each sequence alone. Only a padded call gets a cache."""
     wants_tuple = given.get("return_dict") is False
     given = given | {"return_dict": True} if wants_tuple else given
-    fn, names = _OneSequence(model, own, _bare_streams(given, parameters)), _with_batch(given)
-    output, flat = run_traced(fn, given, names, lambda: run_in_scope(fn, given, names, refusals))
+    bare = _bare_streams(given, parameters)
+    given = {name: x for name, x in given.items() if name not in [p + MASK for p in bare]}
+    fn, names = _OneSequence(model, own, bare), _with_batch(given)
+    eagerly = functools.partial(run_in_scope, fn, given, names, refusals)
+    output, flat, cached = run_traced(fn, given, names, eagerly)
+    for layer, tensors in zip(layers_in(output), cached, strict=False):
+        for name, x in tensors.items():
+            setattr(layer, name, x)
     for name, i in flat:
         layers, x = list(output[name]), output[name][i]
         layers[i] = parts_of("adapt", x).values if x.is_nested else x.flatten(0, 1)

@@ -22,6 +22,13 @@ def layers_of(cache: Cache) -> list[Any]:
     return [layer for part in parts_of_cache(cache) for layer in getattr(part, "layers", ())]
 
 
+def layers_in(output: Any) -> list[Any]:
+    """Those of all the caches in a model's output."""
+    items = output.values() if isinstance(output, ModelOutput) else output
+    caches = [x for x in items if isinstance(x, Cache)] if isinstance(output, dict | tuple) else []
+    return [layer for cache in caches for layer in layers_of(cache)]
+
+
 def holds_keys_and_values(cache: Cache) -> bool:
     """Whether it has nothing else, such as a recurrent state, and grows in the usual way."""
     return all(

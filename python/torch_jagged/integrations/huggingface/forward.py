@@ -216,7 +216,13 @@ class _Forward(Method):
             return given, Setting(), None
         packing = router.packing(plan)
         finish = _eager(functools.partial(router.finish, packing, plan))
-        return packing.given, Setting(is_padded=True), finish
+        return packing.given, Setting(is_padded=True, full_masks=_full(packing.given)), finish
+
+
+def _full(given: Given) -> tuple[Tensor, ...]:
+    """The jagged masks that hold only ones, which a graph could not find out."""
+    masks = (given.get(name) for name in _MASKS)
+    return tuple(x for x in masks if isinstance(x, JaggedTensor) and x.eq(1).all())
 
 
 def _check_jagged(given: Given) -> None:
