@@ -39,7 +39,8 @@ Tensor linear(const Backend& backend, const Tensor& x, const Tensor& weight,
   }
   const int64_t columns = weight.size(0);
   const int64_t depth = weight.size(1);
-  const Tensor rows = x.contiguous();
+  // Rows may overlap, as the windows of a convolution do.
+  const Tensor rows = x.dim() == 2 && x.stride(1) == 1 ? x : x.contiguous();
   const Tensor bias = given_bias && given_bias->defined() ? given_bias->contiguous() : Tensor();
   Dims shape(x.sizes());
   shape.back() = columns;
@@ -52,7 +53,7 @@ Tensor linear(const Backend& backend, const Tensor& x, const Tensor& weight,
                                    weight.stride(0),
                                    weight.stride(1)};
   cpu::linear_kernels().linear({cpu::WeightType::Float32, x.numel() / depth, depth,
-                                rows.const_data_ptr<float>(), depth, std::span(&projection, 1)});
+                                rows.const_data_ptr<float>(), x.dim() == 2 ? rows.stride(0) : depth, std::span(&projection, 1)});
   return out;
 }
 
@@ -80,19 +81,23 @@ Gradients linear_derivative(const Recorded& r) {
 
 } // namespace
 
+bool fits_linear_kernel(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  static const bool has_simd = at::get_cpu_capability().starts_with("AVX");
+  // Modes, autocast and lower precisions expect to meet ATen's own products. A checkpoint's two
+  // runs must save the same tensors, even if a mode covers only one of them.
+  return has_simd && fits_kernel(x, weight, bias) &&
+         !c10::impl::TorchDispatchModeTLS::any_modes_set() &&
+         !at::SavedTensorDefaultHooks::get_hooks() &&
+         !at::autocast::is_autocast_enabled(at::kCPU) && !may_round_operands();
+}
+
 bool linear_kernel_pays(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   // With less, packing the weights costs more than the kernel saves.
   constexpr int64_t kLeastRows = 8;
   constexpr int64_t kLeastProducts = int64_t{1} << 20;
-  static const bool has_simd = at::get_cpu_capability().starts_with("AVX");
-  // Modes, autocast and lower precisions expect to meet ATen's own products. A checkpoint's two
-  // runs must save the same tensors, even if a mode covers only one of them.
-  return has_simd && fits_kernel(x, weight, bias) && x.numel() >= kLeastRows * x.size(-1) &&
+  return fits_linear_kernel(x, weight, bias) && x.numel() >= kLeastRows * x.size(-1) &&
          x.numel() * weight.size(0) >= kLeastProducts &&
-         std::min(weight.size(0), weight.size(1)) >= cpu::kPanelPair &&
-         !c10::impl::TorchDispatchModeTLS::any_modes_set() &&
-         !at::SavedTensorDefaultHooks::get_hooks() &&
-         !at::autocast::is_autocast_enabled(at::kCPU) && !may_round_operands();
+         std::min(weight.size(0), weight.size(1)) >= cpu::kPanelPair;
 }
 
 std::vector<Definition> linear_primitives() {

@@ -12,7 +12,9 @@ inline constinit const Primitive<Tensor(In x, In weight, const OptionalTensor& b
 
 } // namespace prim
 
-// Whether prim::linear takes these dense tensors, and is faster on them than ATen's linear.
+// Whether the kernel of prim::linear may stand for ATen's product of these dense tensors.
+bool fits_linear_kernel(const Tensor& x, const Tensor& weight, const Tensor& bias);
+// Whether it is also faster on them than ATen's linear.
 bool linear_kernel_pays(const Tensor& x, const Tensor& weight, const Tensor& bias);
 
 struct Definition;

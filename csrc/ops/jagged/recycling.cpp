@@ -5,6 +5,7 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
+#include <sys/mman.h>
 
 #include <deque>
 #include <mutex>
@@ -15,13 +16,26 @@ namespace {
 constexpr size_t kLeastBytes = size_t{1} << 20;
 constexpr size_t kMostKept = size_t{128} << 20;
 
+// The first touch of each page of fresh memory costs more than writing the page does.
+c10::DataPtr with_huge_pages(size_t bytes) {
+  c10::DataPtr memory = c10::GetCPUAllocator()->allocate(bytes);
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kPage = size_t{2} << 20;
+  void* first = memory.get();
+  if (std::align(kPage, kPage, first, bytes) != nullptr) {
+    madvise(first, bytes / kPage * kPage, MADV_HUGEPAGE);
+  }
+#endif
+  return memory;
+}
+
 // A header before the data points to the block. So the data can be their own context, which
 // copy-on-write requires.
 struct Block {
   static constexpr size_t kHeader = c10::gAlignment;
 
   explicit Block(size_t room)
-      : memory(c10::GetCPUAllocator()->allocate(kHeader + room)), bytes(room) {
+      : memory(with_huge_pages(kHeader + room)), bytes(room) {
     *static_cast<Block**>(memory.get()) = this;
   }
   void* data() const { return static_cast<char*>(memory.get()) + kHeader; }
@@ -43,7 +57,7 @@ class Recycler final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes < kLeastBytes || bytes > kMostKept / 2 || c10::memoryProfilingEnabled()) {
-      return c10::GetCPUAllocator()->allocate(bytes);
+      return with_huge_pages(bytes);
     }
     std::unique_ptr<Block> block = take(bytes);
     if (!block) {

@@ -39,3 +39,21 @@ def test_a_mode_may_cover_only_one_run_of_a_checkpoint():
         y = checkpoint(lambda x: layer(x).sin(), x, use_reentrant=False)
     got, want = (torch.autograd.grad(z.sum(), values) for z in (y, layer(values).sin()))
     torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("groups", [1, 8, 64])
+@pytest.mark.parametrize("holes", [False, True])
+@torch.no_grad()
+def test_convolution_and_group_norm_on_long_sequences(groups, holes):
+    layers = torch.nn.Sequential(
+        torch.nn.Conv1d(3, 64, 5, 2), torch.nn.GroupNorm(groups, 64), torch.nn.Conv1d(64, 32, 3, 3)
+    )
+    torch.nn.init.normal_(layers[1].weight), torch.nn.init.normal_(layers[1].bias)
+    rows = [torch.randn(n, 3) + 5 for n in (9000, 12, 6001)]
+    x = torch_jagged.collate(rows)
+    x, rows = (x[:, 1:], [row[1:] for row in rows]) if holes else (x, rows)
+    with torch.profiler.profile() as recorded:
+        got = layers(x.mT)
+    assert "aten::mkldnn_convolution" not in {event.name for event in recorded.events()}
+    want = [layers(row.T[None])[0] for row in rows]
+    torch.testing.assert_close(list(got), want, rtol=1e-4, atol=1e-4)

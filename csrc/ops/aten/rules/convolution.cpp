@@ -3,6 +3,8 @@
 #include "core/layout/required_ops.h"
 #include "ops/aten/helpers/per_sequence.h"
 #include "ops/aten/helpers/windows.h"
+#include "ops/jagged/linear.h"
+#include "ops/jagged/recycling.h"
 
 namespace jagged {
 namespace {
@@ -54,6 +56,36 @@ Tensor as_product(Call& call, const Tensor& tape, const Windows& windows) {
   return at::linear(cells.flatten(count), weight, call.get<Tensor>("bias"))
       .movedim(-1, 0)
       .unsqueeze(0);
+}
+
+// In a long sequence with no padding, each window is a run of adjacent rows. So a product can read
+// the windows where they lie, and needs no tape. Its derivative would have to copy them.
+bool suits_windows_in_place(Call& call, const Tensor& x, const Windows& windows) {
+  constexpr int64_t kLeastOutputs = 128; // of the average sequence
+  const Tensor weight = call.tensor(1), bias = call.tensor("bias");
+  const Tensor& values = impl_of(x).values();
+  return x.dim() == 3 && !is_opaque(values) && !at::GradMode::is_enabled() &&
+         call["padding"].isList() && call["groups"].toSymInt() == 1 && windows[0].before == 0 &&
+         windows[0].dilation == 1 && weight.size(1) == values.size(0) &&
+         values.size(1) >= kLeastOutputs * windows[0].stride * x.sym_size(0) && values.is_cpu() &&
+         values.scalar_type() == at::kFloat && weight.size(0) >= 32 &&
+         fits_linear_kernel(values.new_empty({1, weight[0].numel()}), weight.flatten(1), bias);
+}
+
+Tensor with_windows_in_place(Call& call, const Jagged& x, const Window& window) {
+  const RaggednessPtr outputs = window.outputs(call.name(), x.structure.raggedness);
+  const Tensor weight = call.tensor(1).movedim(1, -1).flatten(1).contiguous();
+  const Tensor rows = x.rows().contiguous();
+  const int64_t channels = rows.size(1);
+  const Tensor starts = x.offsets().contiguous(), counts = outputs->lengths().contiguous();
+  const Tensor result = new_recycled(rows, {outputs->row_count(), weight.size(0)});
+  for (int64_t i = 0, done = 0; i < counts.numel(); done += numbers(counts)[i++]) {
+    const Tensor windows =
+        rows.as_strided({numbers(counts)[i], window.size * channels}, {window.stride * channels, 1},
+                        rows.storage_offset() + numbers(starts)[i] * channels);
+    result.narrow(0, done, windows.size(0)).copy_(prim::linear(windows, weight, call.get<Tensor>("bias")));
+  }
+  return wrap(Jagged::from_rows(result, x.structure.with(outputs)));
 }
 
 // The dense op, with the options that the call now has.
@@ -180,6 +212,9 @@ Results convolution(Call& call) {
   if (transposed || !suits_tape(x, windows)) {
     call[0] = x.dim() == 4 ? x.contiguous(at::MemoryFormat::ChannelsLast) : x;
     return per_sequence(call, structure.ragged_dims(), kLayer.weights);
+  }
+  if (suits_windows_in_place(call, x, windows)) {
+    return with_windows_in_place(call, unwrap(x), windows[0]);
   }
   if (call["padding"].isString()) {
     pad_by_name(call, structure, windows);

@@ -2,6 +2,7 @@
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/windows.h"
 #include "ops/jagged/norm.h"
+#include "ops/jagged/recycling.h"
 
 namespace jagged {
 namespace {
@@ -28,8 +29,18 @@ Tensor normalised(std::string_view op, const Tensor& self, int64_t first, const 
 
 Tensor affine(Call& call, Tensor x, c10::function_ref<Tensor(const Tensor&)> shaped) {
   const at::ScalarType dtype = x.scalar_type();
-  x = call.tensor("weight").defined() ? x * shaped(call.tensor("weight")) : x;
-  return cast(call.tensor("bias").defined() ? x + shaped(call.tensor("bias")) : x, dtype);
+  const Tensor weight = call.tensor("weight"), bias = call.tensor("bias");
+  const auto may_overwrite = [&](const Tensor& operand) {
+    return !at::GradMode::is_enabled() && !is_opaque(operand) && !is_jagged(operand) &&
+           operand.scalar_type() == dtype && operand.dim() == 1;
+  };
+  if (weight.defined()) {
+    x = may_overwrite(weight) ? x.mul_(shaped(weight)) : x * shaped(weight);
+  }
+  if (bias.defined()) {
+    x = may_overwrite(bias) ? x.add_(shaped(bias)) : x + shaped(bias);
+  }
+  return cast(x, dtype);
 }
 
 template <const prim::Norm& kNorm>
@@ -86,13 +97,42 @@ Results with_own_channels(Call& call) {
   return with_channels<kRule>(call);
 }
 
+// Whether the channels lie side by side, as a convolution leaves them, and no graph is recorded.
+bool suits_columns(Call& call, const Tensor& x) {
+  bool is_plain = x.dim() == 3 && x.is_cpu();
+  call.for_each_tensor([&](const Tensor& each) {
+    is_plain = is_plain && each.scalar_type() == at::kFloat && !records_gradient(each);
+  });
+  const Tensor& values = impl_of(x).values();
+  return is_plain && !is_opaque(values) && values.dim() == 2 && values.stride(0) == 1 &&
+         values.numel() > (int64_t{1} << 17) * x.sym_size(0);
+}
+
+// The norm's kernel would need such an input transposed. Each sequence is large, and fits a cache
+// better than the batch does.
+Tensor normalised_columns(const Jagged& x, int64_t groups, double eps) {
+  const Tensor rows = x.rows().unflatten(1, {groups, -1});
+  const Tensor result = new_recycled(rows, rows.sym_sizes());
+  const Tensor offsets = x.offsets().contiguous();
+  const auto starts = numbers(offsets);
+  for (size_t i = 0; i + 1 < starts.size(); ++i) {
+    const Tensor own = rows.slice(0, starts[i], starts[i + 1]);
+    Tensor out = result.slice(0, starts[i], starts[i + 1]);
+    at::sub_out(out, own, own.mean({0, 2}, true));
+    out.mul_(out.square().mean({0, 2}, true).add_(eps).rsqrt_());
+  }
+  return wrap(Jagged::from_rows(result.flatten(1), x.structure));
+}
+
 Tensor by_groups(Call& call, const Tensor& x, const SymInt& groups) {
   TORCH_CHECK(groups > 0 && x.sym_size(1) % groups == 0, call.name(),
               ": the groups must divide the channels, but got ", groups, " and ", x.sym_size(1));
+  const Tensor grouped = x.unflatten_symint(1, {groups, x.sym_size(1) / groups});
+  const double eps = call["eps"].toDouble();
   const Tensor result =
-      normalised(call.name(), x.unflatten_symint(1, {groups, x.sym_size(1) / groups}), 2,
-                 prim::layer_norm, call["eps"].toDouble());
-  return affine(call, result.flatten(1, 2), [&](const Tensor& parameter) {
+      suits_columns(call, x) ? normalised_columns(unwrap(x), groups.expect_int(), eps)
+                             : normalised(call.name(), grouped, 2, prim::layer_norm, eps).flatten(1, 2);
+  return affine(call, result, [&](const Tensor& parameter) {
     TORCH_CHECK(parameter.dim() == 1 && parameter.sym_size(0) == x.sym_size(1), call.name(),
                 ": weight and bias must have one element for each of ", x.sym_size(1),
                 " channels, but got shape ", parameter.sym_sizes());
