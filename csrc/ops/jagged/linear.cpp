@@ -53,7 +53,8 @@ Tensor linear(const Backend& backend, const Tensor& x, const Tensor& weight,
                                    weight.stride(0),
                                    weight.stride(1)};
   cpu::linear_kernels().linear({cpu::WeightType::Float32, x.numel() / depth, depth,
-                                rows.const_data_ptr<float>(), x.dim() == 2 ? rows.stride(0) : depth, std::span(&projection, 1)});
+                                rows.const_data_ptr<float>(), x.dim() == 2 ? rows.stride(0) : depth,
+                                std::span(&projection, 1)});
   return out;
 }
 

@@ -34,8 +34,7 @@ c10::DataPtr with_huge_pages(size_t bytes) {
 struct Block {
   static constexpr size_t kHeader = c10::gAlignment;
 
-  explicit Block(size_t room)
-      : memory(with_huge_pages(kHeader + room)), bytes(room) {
+  explicit Block(size_t room) : memory(with_huge_pages(kHeader + room)), bytes(room) {
     *static_cast<Block**>(memory.get()) = this;
   }
   void* data() const { return static_cast<char*>(memory.get()) + kHeader; }

@@ -32,7 +32,11 @@ class _KeepingGradients(TorchDispatchMode):
         views = torch._C.DispatchKey.ADInplaceOrView
         is_copy = not torch._C._dispatch_tls_is_dispatch_key_excluded(views)
         with torch._C._AutoDispatchBelowADInplaceOrView():
-            op = torch.ops.aten.alias.default if op is torch.ops.aten.detach.default and is_copy else op
+            op = (
+                torch.ops.aten.alias.default
+                if op is torch.ops.aten.detach.default and is_copy
+                else op
+            )
             return op(*args, **kwargs or {})
 
 

@@ -86,7 +86,9 @@ def test_an_exported_program_gives_each_sequence_its_own_result(model):
     program = torch.export.export(Encoder(), first, dynamic_shapes=(varies, varies))
     want = torch.cat([model.base_model(row[None])[0].mean(1) for row in second[0].split([7, 2, 9])])
     table = model.get_input_embeddings().weight
-    results = [(x, torch.autograd.grad(x.sin().sum(), table)) for x in (program.module()(*second), want)]
+    results = [
+        (x, torch.autograd.grad(x.sin().sum(), table)) for x in (program.module()(*second), want)
+    ]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 

@@ -137,7 +137,10 @@ def test_streamer_and_allowed_tokens_get_the_whole_batch():
     ("name", "options"),
     [
         ("LlamaForCausalLM", {"use_cache": False}),
-        ("LlamaForCausalLM", {"guidance_scale": 3.0, "negative_prompt_ids": torch.tensor([[7, 9]])}),
+        (
+            "LlamaForCausalLM",
+            {"guidance_scale": 3.0, "negative_prompt_ids": torch.tensor([[7, 9]])},
+        ),
         ("LlamaForCausalLM", {"forced_bos_token_id": 5, "begin_suppress_tokens": range(4, 50)}),
         ("LlamaForCausalLM", {"encoder_repetition_penalty": 5.0, "bad_words_ids": [[3, 4]]}),
         ("LlamaForCausalLM", {"num_beams": 2}),

@@ -83,7 +83,8 @@ Tensor with_windows_in_place(Call& call, const Jagged& x, const Window& window) 
     const Tensor windows =
         rows.as_strided({numbers(counts)[i], window.size * channels}, {window.stride * channels, 1},
                         rows.storage_offset() + numbers(starts)[i] * channels);
-    result.narrow(0, done, windows.size(0)).copy_(prim::linear(windows, weight, call.get<Tensor>("bias")));
+    result.narrow(0, done, windows.size(0))
+        .copy_(prim::linear(windows, weight, call.get<Tensor>("bias")));
   }
   return wrap(Jagged::from_rows(result, x.structure.with(outputs)));
 }

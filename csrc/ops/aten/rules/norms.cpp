@@ -130,8 +130,9 @@ Tensor by_groups(Call& call, const Tensor& x, const SymInt& groups) {
   const Tensor grouped = x.unflatten_symint(1, {groups, x.sym_size(1) / groups});
   const double eps = call["eps"].toDouble();
   const Tensor result =
-      suits_columns(call, x) ? normalised_columns(unwrap(x), groups.expect_int(), eps)
-                             : normalised(call.name(), grouped, 2, prim::layer_norm, eps).flatten(1, 2);
+      suits_columns(call, x)
+          ? normalised_columns(unwrap(x), groups.expect_int(), eps)
+          : normalised(call.name(), grouped, 2, prim::layer_norm, eps).flatten(1, 2);
   return affine(call, result, [&](const Tensor& parameter) {
     TORCH_CHECK(parameter.dim() == 1 && parameter.sym_size(0) == x.sym_size(1), call.name(),
                 ": weight and bias must have one element for each of ", x.sym_size(1),

@@ -430,9 +430,8 @@ void Run::serve(const c10::OperatorHandle& op, Stack* stack) {
 void Run::write(Stack tensors, c10::function_ref<void(Stack)> body) {
   const Enter in_rule(scope_.get(), true);
   if (is_traced_) {
-    if (!is_jagged(tensors[0]) && std::ranges::any_of(tensors, [](const IValue& x) {
-          return is_jagged(x);
-        })) {
+    if (!is_jagged(tensors[0]) &&
+        std::ranges::any_of(tensors, [](const IValue& x) { return is_jagged(x); })) {
       scope_->refuse("it writes each sequence's values into a dense tensor");
     }
     return body(std::move(tensors));

@@ -5,6 +5,7 @@ as it is. The config stays as it is too, because models branch on the implementa
 """
 
 import functools
+import operator
 import os
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +35,20 @@ def _rows(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.flatten(0, 1), torch.arange(len(x) + 1, device=x.device) * x.size(1)
 
 
+def _is_cache(x: Tensor) -> bool:
+    """Whether it has room between its sequences, as the keys and values of `generate` have."""
+    is_eager = not torch.compiler.is_compiling()
+    return is_eager and type(x) is JaggedTensor and not x.requires_grad and _has_room(x)
+
+
+def _has_room(x: Tensor) -> bool:
+    return len(_C.structure_tensors(x)) == 2 and not _C.structure_dims(x)[1]
+
+
+def _shares_rows(a: Tensor, b: Tensor) -> bool:
+    return all(map(operator.is_, _C.structure_tensors(a), _C.structure_tensors(b)))
+
+
 def _in_band(query: Tensor, key: Any, value: Any, marks: Any = None, **options: Any) -> Any:
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     queries, offsets = _rows(query)
@@ -41,11 +56,10 @@ def _in_band(query: Tensor, key: Any, value: Any, marks: Any = None, **options: 
         places = _rows(marks)[0].nonzero()[:, 0]
         keys, values = (_rows(x)[0].index_select(0, places) for x in (key, value))
         key_offsets = offsets_of(marks.sum(1))
-    elif key.is_nested and key.lengths() is not None and value.offsets() is key.offsets():
-        # A cache, which is read where it lies.
-        keys, values = key.values(), value.values()
-        key_offsets = offsets_of(key.lengths())
-        options["key_starts"] = key.offsets()[:-1]
+    elif _is_cache(key) and _is_cache(value) and _shares_rows(key, value):
+        keys, values = (_C.values_view(x) for x in (key, value))  # which are read where they lie
+        starts, lengths = _C.structure_tensors(key)
+        key_offsets, options["key_starts"] = offsets_of(lengths), starts[:-1]
     else:
         (keys, key_offsets), (values, _) = _rows(key), _rows(value)
     mixed: Tensor = _ops.attention(
@@ -75,6 +89,8 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any)
         causal = not is_always(rows, 1)
     if has_extras or (causal and rows != columns):
         return None
+    if mask is None and bias is None and not causal and _is_cache(key):
+        return on_whole_batch(functools.partial(_in_band, **options), query, key, value)
     if bias is not None:
         if causal:
             places = torch.arange(rows, device=query.device)

@@ -13,8 +13,6 @@ from ... import _C
 from ..._tensor.size import RaggedSize
 from ..._tensor.validate import offsets_of, parts_of
 
-_ops = torch.ops.jagged
-
 _FIRST_ROOM = 64  # new tokens for each sequence; it doubles whenever it runs out
 
 
@@ -122,9 +120,7 @@ class StepCache(DynamicCache):
                 return new
             if not self.is_hidden:
                 return [buffer[None, reach.span].transpose(1, 2) for buffer in buffers]
-            views = [
-                _ops._from_values(x, reach.offsets, reach.counts, 1, None, None) for x in buffers
-            ]
+            views = [_C.assemble(x, [reach.offsets, reach.counts], 1, 0, 0) for x in buffers]
             views = [x.transpose(1, 2) for x in views]
         return [_C.hide(x, True) for x in views]
 

@@ -76,7 +76,7 @@ class Steps:
         else:
             last, cache = run_in_scope(self, given, tuple(given), self.refusals, len(self.rows))
         self.cache, self.is_first_step = cache, False
-        last = last.to(ids.device, torch.float32, copy=True)
+        last = last.to(ids.device, torch.float32)
         if len(last) == len(ids):
             return last
         return last.new_zeros(len(ids), last.size(1)).index_copy_(0, self.rows.to(ids.device), last)

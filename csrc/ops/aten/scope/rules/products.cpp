@@ -4,12 +4,26 @@
 namespace jagged {
 namespace {
 
+// Whether the product is a linear layer on shared weights, which has a kernel of its own.
+bool is_layer(Call& call, const Tensor& a, const Tensor& b, bool adds) {
+  if (!is_jagged(a) || is_jagged(b)) {
+    return false;
+  }
+  const Tensor bias = call.tensor();
+  return !adds || (!is_jagged(bias) && bias.dim() == 1 && bias.sym_size(0) == b.sym_size(1) &&
+                   bias.scalar_type() == b.scalar_type() && call["alpha"].toScalar().equal(1) &&
+                   call["beta"].toScalar().equal(1));
+}
+
 // With three operands, the first is added to the product of the others.
 template <int64_t kLeftRank, int64_t kRightRank>
 Results product(Call& call) {
   const bool adds = call.find("beta") != nullptr;
   const Tensor a = call.tensor(adds ? 1 : 0), b = call.tensor(adds ? 2 : 1);
   needs(a.dim() == kLeftRank && b.dim() == kRightRank, call);
+  if (kRightRank == 2 && is_layer(call, a, b, adds)) {
+    return at::linear(a, b.t(), adds ? OptionalTensor(call.tensor()) : std::nullopt);
+  }
   const Tensor result = a.matmul(b);
   if (!adds) {
     return result;
