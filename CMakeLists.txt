@@ -36,7 +36,8 @@ include(csrc/kernels/cpu/kernels.cmake)
 
 add_cpu_kernels(jagged_kernels -O3)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/aten/*.cpp csrc/ops/jagged/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/core/*.cpp csrc/ops/aten/*.cpp csrc/ops/jagged/*.cpp
+                                            csrc/plan/*.cpp)
 add_library(torch_jagged SHARED ${sources} ${jagged_kernels_OBJECTS})
 target_compile_options(torch_jagged PRIVATE -O2)
 target_precompile_headers(torch_jagged PRIVATE csrc/core/torch.h)

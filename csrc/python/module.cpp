@@ -3,6 +3,7 @@
 #include "core/tensor/construct.h"
 #include "core/tensor/marks.h"
 #include "core/tracing/front_end.h"
+#include "ops/aten/engine/align.h"
 #include "ops/aten/engine/registry.h"
 #include "ops/aten/engine/undecided.h"
 #include "ops/aten/engine/write.h"
@@ -10,16 +11,16 @@
 #include "python/guarded.h"
 #include "python/legacy_methods.h"
 #include "python/numbers.h"
+#include "python/plan.h"
 #include "python/scope.h"
 #include "python/size_arguments.h"
 #include "python/snapshot.h"
+#include "python/subscripts.h"
 
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
-#include "ops/aten/engine/align.h"
-#include "python/subscripts.h"
 
 namespace jagged {
 namespace {
@@ -319,6 +320,7 @@ std::vector<std::tuple<std::string, std::string, std::string>> coverage_rows() {
 PYBIND11_MODULE(_C, m) {
   using namespace jagged;
   define_numbers(m);
+  define_plan(m);
   define_scope(m);
   define_snapshot(m);
   m.def("attach", attach);

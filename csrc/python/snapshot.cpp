@@ -1,5 +1,7 @@
 #include "python/snapshot.h"
 
+#include "python/tables.h"
+
 #include <c10/util/flat_hash_map.h>
 #include <pybind11/stl.h>
 
@@ -20,29 +22,6 @@ py::object attributes_of(PyObject* object) {
       Py_TYPE(object)->tp_dictoffset != 0 ? PyObject_GenericGetDict(object, nullptr) : nullptr;
   PyErr_Clear();
   return py::reinterpret_steal<py::object>(attributes);
-}
-
-// A dict gives each key and then its value.
-template <class Visit>
-void for_each_item(PyObject* table, const Visit& visit) {
-  if (PyDict_Check(table)) {
-    PyObject *key = nullptr, *value = nullptr;
-    for (Py_ssize_t i = 0; PyDict_Next(table, &i, &key, &value) != 0;) {
-      visit(key);
-      visit(value);
-    }
-  } else if (PySet_Check(table)) {
-    const auto items = py::reinterpret_steal<py::object>(PySequence_List(table));
-    for_each_item(items.ptr(), visit);
-  } else {
-    std::for_each_n(PySequence_Fast_ITEMS(table), PySequence_Fast_GET_SIZE(table), visit);
-  }
-}
-
-Py_ssize_t size_of(PyObject* table) {
-  return PyDict_Check(table)  ? PyDict_GET_SIZE(table)
-         : PySet_Check(table) ? PySet_GET_SIZE(table)
-                              : PySequence_Fast_GET_SIZE(table);
 }
 
 // Set once and never released. The dict maps a class to its Kind, and fills itself. The function

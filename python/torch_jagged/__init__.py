@@ -18,7 +18,7 @@ from . import _tensor  # noqa: F401  (loads the C++, which the rest needs)
 
 # isort: split
 from . import _attention, _compile, _storage, distributed  # noqa: F401
-from ._freeze import freeze
+from ._freeze import freeze, unfreeze
 from ._patches import disable, enable
 from ._scope import batched
 from ._tensor.convert import (
@@ -74,6 +74,7 @@ __all__ = [
     "to_packed_sequence",
     "to_padded",
     "to_torchrec",
+    "unfreeze",
     "unpack",
 ]
 __version__ = "0.3.0"

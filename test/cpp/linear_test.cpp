@@ -47,6 +47,21 @@ std::vector<uint32_t> packed(WeightType type, const std::vector<float>& weights,
   return words;
 }
 
+class Columns final : public ExactWeights {
+ public:
+  Columns(const std::vector<float>& weights, int64_t columns, int64_t depth)
+      : stride_(columns + 2 * kPanelPair), numbers_(stride_ * depth, 0) {
+    for (int64_t i = 0; i < columns * depth; ++i) {
+      numbers_[i % depth * stride_ + i / depth] = weights[i];
+    }
+  }
+  const float* of_input(int64_t input) const override { return &numbers_[input * stride_]; }
+
+ private:
+  int64_t stride_;
+  std::vector<float> numbers_;
+};
+
 void check(Linear problem, int64_t columns, bool is_extreme, bool is_packed = true) {
   const int64_t rows = problem.rows;
   const int64_t depth = problem.depth;
@@ -71,17 +86,21 @@ void check(Linear problem, int64_t columns, bool is_extreme, bool is_packed = tr
   }
   const std::vector<uint32_t> words = packed(problem.type, weights, columns, depth);
   std::vector<float> out(rows * columns, NAN);
+  const Columns exact(weights, columns, depth);
   const Projection projection =
-      is_packed ? Projection{columns, words.data(), scales.data(), bias.data(), out.data()}
-                : Projection{columns, weights.data(), nullptr, bias.data(), out.data(), depth, 1};
+      is_packed
+          ? Projection{columns, words.data(), scales.data(), bias.data(), out.data(), 0, 0, &exact}
+          : Projection{columns, weights.data(), nullptr, bias.data(), out.data(), depth, 1};
   problem.x = x.data();
   problem.row_stride = depth;
   problem.projections = std::span(&projection, 1);
   problem.residual = residual.data();
   linear_kernels().linear(problem);
 
-  // The most by which an input of up to 0.01 is rounded.
-  const double step = problem.type == WeightType::Float32 ? 2e-8 : 4e-5;
+  // The most by which an input of up to 0.01 is rounded. Without VNNI, int8 keeps 7 bits of it.
+  const double step = problem.type == WeightType::Float32 ? 2e-8
+                      : problem.type == WeightType::Int8  ? 8e-5
+                                                          : 4e-5;
   for (int64_t i = 0; i < rows * columns; ++i) {
     double sum = bias[i % columns];
     double reach = 0;

@@ -1,6 +1,7 @@
-// Linear layers on packed weights. Only the CPU has these kernels.
+// Linear layers on packed weights, and the steps between them. Only the CPU has these kernels.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 
@@ -16,6 +17,16 @@ constexpr int64_t kPanelPair = 2 * kPanel;
 enum class WeightType : uint8_t { Float32, BFloat16, Int8 };
 enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu };
 
+// The weights before they were rounded to int8. The few inputs of a row that are much larger than
+// the rest are multiplied by these, since in int8 they would leave the others no precision.
+struct ExactWeights {
+  // One input's weight for each column, and then zeros up to a multiple of 32.
+  virtual const float* of_input(int64_t input) const = 0;
+
+ protected:
+  ~ExactWeights() = default;
+};
+
 // out (rows, columns) = activation(x @ weights + bias) + residual
 struct Projection {
   int64_t columns;
@@ -26,6 +37,15 @@ struct Projection {
   // If not 0, the weights are not packed, but a float32 matrix of (columns, depth) with these
   // strides. Such a projection must be the only one.
   int64_t column_stride = 0, depth_stride = 0;
+  const ExactWeights* exact = nullptr; // for int8
+};
+
+// Layer norm, or RMS norm if it is not centred, of each row.
+struct RowNorm {
+  const float *weight, *bias; // each may be null
+  float eps;
+  bool is_centred;
+  float* out; // contiguous. Before a product it may be null.
 };
 
 // Projections that share an input. It is converted to the weights' type once, for all of them.
@@ -37,12 +57,32 @@ struct Linear {
   std::span<const Projection> projections;
   Activation activation = Activation::None;
   const float* residual = nullptr; // contiguous, and only for a single projection
-  // If false, int8 and bfloat16 are widened, as on a CPU that has no instructions for them.
+  // There are two projections with one `out`, which gets activation(first) * second.
+  bool is_gated = false;
+  const RowNorm* norm = nullptr; // of x, before the products
+  // If false, int8 and bfloat16 run as on a CPU that has no dot products for them.
   bool uses_dot_products = true;
+};
+
+// With the halves (a, b) of each row of x, out = x * cos + (-b, a) * sin.
+struct Rotary {
+  using Sizes = std::array<int64_t, 3>;
+  template <class T>
+  struct Rows {
+    T* data;
+    Sizes strides;
+  };
+
+  Sizes sizes; // of the dims before the last
+  int64_t half;
+  Rows<const float> x, cos, sin;
+  Rows<float> out;
 };
 
 struct LinearKernels {
   void (*linear)(const Linear&);
+  void (*row_norm)(int64_t rows, int64_t depth, const float* x, const RowNorm&);
+  void (*rotary)(const Rotary&);
 };
 
 const LinearKernels& linear_kernels();

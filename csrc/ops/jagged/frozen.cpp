@@ -2,15 +2,17 @@
 
 #include "core/tensor/wrap.h"
 #include "core/tracing/untraced_op.h"
-#include "kernels/cpu/linear.h"
 #include "ops/jagged/define.h"
+#include "ops/jagged/packed_weights.h"
 #include "ops/jagged/recycling.h"
 
 namespace jagged {
 namespace {
 
 namespace cpu = kernels::cpu;
+using prim::In;
 using Optionals = c10::List<OptionalTensor>;
+using Type = std::optional<at::ScalarType>;
 
 constexpr const char* kOp = "freeze";
 
@@ -22,118 +24,120 @@ cpu::Activation activation_named(std::string_view name) {
   return static_cast<cpu::Activation>(found - kNames.begin());
 }
 
-cpu::WeightType weight_type(const Tensor& weights) {
-  const at::ScalarType type = weights.scalar_type();
+cpu::WeightType weight_type(at::ScalarType type) {
   TORCH_CHECK_TYPE(type == at::kFloat || type == at::kBFloat16 || type == at::kChar, kOp,
-                   ": packed weights must be float32, bfloat16 or int8, but got ", type);
+                   ": layers multiply in float32, bfloat16 or int8, but got ", type);
   return type == at::kFloat  ? cpu::WeightType::Float32
          : type == at::kChar ? cpu::WeightType::Int8
                              : cpu::WeightType::BFloat16;
 }
 
-void check_floats(const char* name, const OptionalTensor& given, const Tensor& x,
-                  c10::SymIntArrayRef shape) {
-  TORCH_CHECK(!given || (given->device() == x.device() && given->scalar_type() == at::kFloat &&
-                         given->sym_sizes() == shape && given->is_contiguous()),
-              kOp, ": ", name, " must be contiguous float32 of shape ", shape, " on ", x.device(),
-              ", but got ", given->scalar_type(), " of shape ", given->sym_sizes(), " on ",
-              given->device());
+void check(const char* name, const Tensor& given, SymIntArrayRef shape, const Tensor& x) {
+  TORCH_CHECK_TYPE(given.scalar_type() == at::kFloat || given.scalar_type() == at::kBFloat16, kOp,
+                   ": ", name, " must be float32 or bfloat16, but got ", given.scalar_type());
+  TORCH_CHECK(given.layout() == at::kStrided && !given.is_nested() &&
+                  (given.is_cpu() || given.is_meta()) && given.device() == x.device() &&
+                  expect(c10::sym_equals(given.sym_sizes(), shape)),
+              kOp, ": ", name, " must be a dense tensor of shape ", shape,
+              " on the CPU, but got shape ", given.sym_sizes(), " on ", given.device());
 }
 
-struct Layer {
-  Tensor weights;
-  OptionalTensor scales, bias;
-  int64_t columns;
+SymInt checked_depth(const Tensor& x) {
+  check("the input", x, x.sym_sizes(), x);
+  TORCH_CHECK(x.dim() > 0 && x.sym_size(-1) > 0, kOp,
+              ": the input needs 1 or more features, but has shape ", x.sym_sizes());
+  return x.sym_size(-1);
+}
 
-  void check(const Tensor& x, at::ScalarType type) const {
-    const int64_t in_word = 4 / static_cast<int64_t>(weights.itemsize());
-    const int64_t group = in_word * cpu::kPanel;
-    const SymShape shape{(columns + cpu::kPanelPair - 1) / cpu::kPanelPair * 2,
-                         (x.sym_size(-1) + group - 1) / group, cpu::kPanel, cpu::kPanel, in_word};
-    TORCH_CHECK(columns > 0 && weights.device() == x.device() && weights.is_contiguous() &&
-                    weights.scalar_type() == type && weights.sym_sizes().equals(shape),
-                kOp, ": expected packed weights of shape ", c10::SymIntArrayRef(shape), " on ",
-                x.device(), ", but got ", weights.sym_sizes(), " on ", weights.device());
-    TORCH_CHECK(type != at::kChar || scales, kOp, ": int8 weights need scales, but got none");
-    check_floats("scales", scales, x, {2, columns});
-    check_floats("bias", bias, x, {columns});
-  }
+// Hands out tensors as contiguous floats, and keeps those alive.
+class Floats {
+ public:
+  explicit Floats(const Tensor& x) : x_(x) {}
 
-  // What the kernel computes, from ATen ops.
-  Tensor product(const Tensor& x) const {
-    const Tensor panels = weights.permute({0, 3, 1, 4, 2}).flatten(2).flatten(0, 1);
-    const Tensor matrix = panels.narrow(0, 0, columns).narrow_symint(1, 0, x.sym_size(-1));
-    Tensor y;
-    if (weights.scalar_type() == at::kChar) {
-      const Tensor step = x.amax(-1, true).clamp_min(0) / 254 - x.amin(-1, true).clamp_max(0) / 254;
-      const Tensor steps = (x / step).masked_fill(step <= 1e-30, 0).round();
-      y = at::linear(steps, matrix.to(at::kFloat)) * step * (*scales)[0];
-    } else {
-      y = at::linear(x.to(weights.scalar_type()).to(at::kFloat), matrix.to(at::kFloat));
+  const float* operator()(const char* name, const OptionalTensor& given, SymIntArrayRef shape) {
+    if (given) {
+      check(name, *given, shape, x_);
     }
-    return bias ? y + *bias : y;
+    return !given || is_opaque(x_)
+               ? nullptr
+               : held_.emplace_back(cast(*given, at::kFloat).contiguous()).const_data_ptr<float>();
   }
+
+  Tensor new_result(SymIntArrayRef shape) const {
+    return is_opaque(x_) ? at::empty_symint(shape, x_.options()) : new_recycled(held_[0], shape);
+  }
+
+ private:
+  const Tensor& x_;
+  c10::SmallVector<Tensor, 8> held_;
 };
 
-Tensor activated(const Tensor& x, cpu::Activation kind) {
-  switch (kind) {
-    case cpu::Activation::Relu:
-      return x.relu();
-    case cpu::Activation::Gelu:
-      return at::gelu(x);
-    case cpu::Activation::GeluTanh:
-      return at::gelu(x, "tanh");
-    case cpu::Activation::Silu:
-      return at::silu(x);
-    default:
-      return x;
+struct Layer final : cpu::ExactWeights {
+  Layer(const Tensor& given, at::ScalarType type)
+      : weight(given), packed(PackedWeight::of(given, type)) {}
+  const float* of_input(int64_t input) const override {
+    return packed->exact_weights(weight, input);
   }
-}
 
-const float* floats(const OptionalTensor& given) {
-  return given ? given->const_data_ptr<float>() : nullptr;
-}
+  const Tensor& weight;
+  std::shared_ptr<const PackedWeight> packed;
+};
 
-std::vector<Tensor> packed_linear(const Backend& backend, const Tensor& x, at::TensorList weights,
-                                  Optionals scales, Optionals biases, at::IntArrayRef columns,
-                                  std::string_view activation, OptionalTensor residual) {
+// A result for each layer, or one for a gated pair. With `keeps_norm`, the norm of x follows.
+std::vector<Tensor> packed_linear(const Backend&, In x, at::TensorList weights, Optionals biases,
+                                  at::ScalarType type, std::string_view activation,
+                                  const OptionalTensor& residual, bool is_gated,
+                                  const OptionalTensor& norm_weight,
+                                  const OptionalTensor& norm_bias, std::optional<double> norm_eps,
+                                  bool is_centred, bool keeps_norm) {
   const size_t count = weights.size();
-  TORCH_CHECK(count > 0 && scales.size() == count && biases.size() == count &&
-                  columns.size() == count && (count == 1 || !residual),
-              kOp, ": expected one entry in each list for each layer, and a residual only for a ",
-              "single layer, but got ", count, " weights");
-  TORCH_CHECK_TYPE(x.scalar_type() == at::kFloat || x.scalar_type() == at::kBFloat16, kOp,
-                   ": a frozen layer takes float32 or bfloat16, but got ", x.scalar_type());
-  TORCH_CHECK(x.dim() > 0, kOp, ": a linear layer needs at least one dim, but got a scalar");
-  const cpu::WeightType type = weight_type(weights[0]);
-  const cpu::Activation kind = activation_named(activation);
+  TORCH_CHECK(count > 0 && biases.size() == count && (count == 1 || !residual) &&
+                  (count == 2 || !is_gated) && (norm_eps || !keeps_norm),
+              kOp, ": expected a bias for each weight, one weight with a residual and two with a ",
+              "gate, but got ", count, " weights");
+  const SymInt depth = checked_depth(x);
   // A sum of int8 products must fit in 32 bits.
-  TORCH_CHECK(x.sym_size(-1) > 0 && (type != cpu::WeightType::Int8 || x.sym_size(-1) <= 65536), kOp,
-              ": expected 1 or more features, and at most 65536 in int8, but got ", x.sym_size(-1));
-  const bool has_kernel = backend.kernels != nullptr && x.is_cpu();
-  const Tensor rows = cast(x, at::kFloat).contiguous();
-  residual = residual ? OptionalTensor(cast(*residual, at::kFloat).contiguous()) : std::nullopt;
+  TORCH_CHECK(type != at::kChar || depth <= 65536, kOp,
+              ": expected at most 65536 features in int8, but got ", depth);
+  Floats floats(x);
+  cpu::Linear problem{.type = weight_type(type),
+                      .x = floats("the input", x, x.sym_sizes()),
+                      .activation = activation_named(activation),
+                      .is_gated = is_gated};
   SymShape shape(x.sym_sizes().begin(), x.sym_sizes().end());
   std::vector<Tensor> results;
+  std::vector<Layer> layers;
   std::vector<cpu::Projection> projections;
+  layers.reserve(count);
   for (size_t i = 0; i < count; ++i) {
-    const Layer layer{weights[i], scales.get(i), biases.get(i), columns[i]};
-    layer.check(x, weights[0].scalar_type());
-    shape.back() = layer.columns;
-    check_floats("residual", residual, x, shape);
-    if (has_kernel) {
-      results.push_back(new_recycled(rows, shape));
-      projections.push_back({layer.columns, layer.weights.const_data_ptr(), floats(layer.scales),
-                             floats(layer.bias), results[i].data_ptr<float>()});
-    } else {
-      const Tensor y = activated(layer.product(rows), kind);
-      results.push_back(residual ? y + *residual : y);
+    TORCH_CHECK(weights[i].dim() == 2 && weights[i].sym_size(0) > 0, kOp,
+                ": a weight must be a matrix with rows, but got shape ", weights[i].sym_sizes());
+    if (i == 0 || !is_gated) {
+      shape.back() = weights[i].sym_size(0);
+      results.push_back(floats.new_result(shape));
+    }
+    check("a weight", weights[i], {shape.back(), depth}, x);
+    const float* const bias = floats("a bias", biases.get(i), {shape.back()});
+    if (!is_opaque(x)) {
+      const Layer& layer = layers.emplace_back(weights[i], type);
+      projections.push_back({weights[i].size(0), layer.packed->panels(), layer.packed->scales(),
+                             bias, results.back().data_ptr<float>(), 0, 0, &layer});
     }
   }
-  if (has_kernel) {
-    const int64_t depth = x.size(-1);
-    cpu::linear_kernels().linear({type, x.numel() / depth, depth, rows.const_data_ptr<float>(),
-                                  depth, projections, kind, floats(residual)});
+  problem.residual = floats("the residual", residual, shape);
+  cpu::RowNorm norm{floats("a norm's weight", norm_weight, {depth}),
+                    floats("a norm's bias", norm_bias, {depth}),
+                    static_cast<float>(norm_eps.value_or(0)), is_centred, nullptr};
+  if (keeps_norm) {
+    results.push_back(floats.new_result(x.sym_sizes()));
+  }
+  if (!is_opaque(x)) {
+    norm.out = keeps_norm ? results.back().data_ptr<float>() : nullptr;
+    problem.depth = problem.row_stride = x.size(-1);
+    problem.rows = x.numel() / problem.depth;
+    problem.projections = projections;
+    problem.norm = norm_eps ? &norm : nullptr;
+    cpu::linear_kernels().linear(problem);
   }
   for (Tensor& result : results) {
     result = cast(result, x.scalar_type());
@@ -141,58 +145,106 @@ std::vector<Tensor> packed_linear(const Backend& backend, const Tensor& x, at::T
   return results;
 }
 
-constinit const prim::Primitive<std::vector<Tensor>(prim::In, at::TensorList, Optionals, Optionals,
-                                                    at::IntArrayRef, std::string_view,
-                                                    OptionalTensor)>
-    kDense{"_packed_linear"};
+Tensor row_norm(const Backend&, In x, const OptionalTensor& weight, const OptionalTensor& bias,
+                double eps, bool is_centred) {
+  const SymInt depth = checked_depth(x);
+  Floats floats(x);
+  const float* const rows = floats("the input", x, x.sym_sizes());
+  const Tensor out = floats.new_result(x.sym_sizes());
+  cpu::RowNorm norm{floats("a norm's weight", weight, {depth}),
+                    floats("a norm's bias", bias, {depth}), static_cast<float>(eps), is_centred};
+  if (!is_opaque(x)) {
+    norm.out = out.data_ptr<float>();
+    cpu::linear_kernels().row_norm(x.numel() / x.size(-1), x.size(-1), rows, norm);
+  }
+  return cast(out, x.scalar_type());
+}
 
-// Takes jagged or dense input. A residual that the kernel cannot take is added afterwards.
-std::vector<Tensor> frozen_linear(const Tensor& x, at::TensorList weights, const Optionals& scales,
-                                  const Optionals& biases, at::IntArrayRef columns, int64_t depth,
-                                  std::string_view activation, const OptionalTensor& residual) {
-  const bool jagged = is_jagged(x);
-  TORCH_CHECK(x.dim() > 0 && (!jagged || structure_of(x).ends_in_regular(1, x.dim())) &&
-                  x.sym_size(-1) == depth,
-              kOp, ": this layer takes ", depth, " features, but got shape ", x.sym_sizes());
-  TORCH_CHECK(!records_gradient(x) && !(residual && records_gradient(*residual)), kOp,
-              ": a frozen layer has no gradient, but its input requires one");
-  refuse_tangent(kOp, x);
-  const Jagged input = jagged ? unwrap(x) : Jagged{x};
-  OptionalTensor fused;
-  if (residual && columns.size() == 1 && is_jagged(*residual) == jagged &&
-      residual->scalar_type() == x.scalar_type() && residual->dim() == x.dim() &&
-      residual->device() == x.device()) {
-    const Jagged other = jagged ? unwrap(*residual) : Jagged{*residual};
-    const auto front = [](const Tensor& t) { return t.sym_sizes().slice(0, t.dim() - 1); };
-    if (residual->sym_size(-1) == columns[0] && front(*residual) == front(x) &&
-        (!jagged || (!input.structure.matrix && input.structure.batch.is_first() &&
-                     other.structure.batch.is_first()))) {
-      fused = other.values;
+// cos and sin broadcast to x, at most three of whose leading dims are not 1. The result has x's
+// order of dims.
+Tensor rotary(const Backend&, In x, In cos, In sin) {
+  const SymInt depth = checked_depth(x);
+  Dims dims;
+  for (int64_t d = 0; d + 1 < x.dim(); ++d) {
+    if (!TORCH_STATICALLY_KNOWN_TRUE(x.sym_size(d).sym_eq(1))) {
+      dims.push_back(d);
     }
   }
-  std::vector<Tensor> results =
-      kDense(input.values, weights, scales, biases, columns, activation, fused);
-  for (Tensor& result : results) {
-    result = jagged ? wrap({result, input.structure}) : result;
-    result = residual && !fused ? result + *residual : result;
+  TORCH_CHECK(
+      dims.size() <= 3 && depth % 2 == 0 && x.sym_stride(-1) == 1, kOp,
+      ": a rotation needs up to 4 dims above 1 and an even number of adjacent features, but got ",
+      "shape ", x.sym_sizes(), " with strides ", x.sym_strides());
+  const std::array all{x, cos.contiguous().expand_symint(x.sym_sizes()),
+                       sin.contiguous().expand_symint(x.sym_sizes())};
+  for (const Tensor& part : all) {
+    TORCH_CHECK(
+        part.scalar_type() == at::kFloat && part.device() == x.device() && part.sym_stride(-1) == 1,
+        kOp, ": a rotation needs float32 angles for each feature, but got ", part.scalar_type(),
+        " of shapes ", cos.sym_sizes(), " and ", sin.sym_sizes());
   }
-  return results;
+  Tensor out = at::empty_like(x);
+  if (is_opaque(x) || x.numel() == 0) {
+    return out;
+  }
+  const auto leading = [&](at::IntArrayRef numbers) {
+    cpu::Rotary::Sizes three{1, 1, 1};
+    std::ranges::transform(dims, three.begin(), [&](int64_t d) { return numbers[d]; });
+    return three;
+  };
+  const auto rows = [&](const Tensor& part) {
+    return cpu::Rotary::Rows<const float>{part.const_data_ptr<float>(), leading(part.strides())};
+  };
+  cpu::linear_kernels().rotary({leading(x.sizes()),
+                                x.size(-1) / 2,
+                                rows(all[0]),
+                                rows(all[1]),
+                                rows(all[2]),
+                                {out.data_ptr<float>(), leading(out.strides())}});
+  return out;
+}
+
+using Option = const OptionalTensor&;
+constinit const prim::Primitive<std::vector<Tensor>(In, at::TensorList, Optionals, at::ScalarType,
+                                                    std::string_view, Option, bool, Option, Option,
+                                                    std::optional<double>, bool, bool)>
+    kPackedLinear{"_packed_linear"};
+constinit const prim::Primitive<Tensor(In, Option, Option, double, bool)> kRowNorm{"_row_norm"};
+constinit const prim::Primitive<Tensor(In, In, In)> kRotary{"_rotary"};
+
+// Takes jagged or dense input. With no type, it multiplies in that of the weight.
+Tensor frozen_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, Type type) {
+  const bool jagged = is_jagged(x);
+  TORCH_CHECK(x.dim() > 0 && (!jagged || structure_of(x).ends_in_regular(1, x.dim())) &&
+                  x.sym_size(-1) == weight.sym_size(-1),
+              kOp, ": this layer takes ", weight.sym_size(-1), " features, but got shape ",
+              x.sym_sizes());
+  refuse_tangent(kOp, x);
+  const Jagged input = jagged ? unwrap(x) : Jagged{x};
+  const Tensor result =
+      kPackedLinear(input.values, weight, Optionals{bias}, type.value_or(weight.scalar_type()),
+                    "none", {}, false, {}, {}, {}, false, false)[0];
+  return jagged ? wrap({result, input.structure}) : result;
 }
 
 } // namespace
 
 std::vector<Definition> frozen_primitives() {
-  return {define(kDense,
-                 "(Tensor x, Tensor[] weights, Tensor?[] scales, Tensor?[] biases, int[] columns, "
-                 "str activation, Tensor? residual) -> Tensor[]",
-                 packed_linear)};
+  return {define(kPackedLinear,
+                 "(Tensor x, Tensor[] weights, Tensor?[] biases, ScalarType dtype, "
+                 "str activation=\"none\", Tensor? residual=None, bool is_gated=False, "
+                 "Tensor? norm_weight=None, Tensor? norm_bias=None, float? norm_eps=None, "
+                 "bool is_centred=False, bool keeps_norm=False) -> Tensor[]",
+                 packed_linear),
+          define(kRowNorm,
+                 "(Tensor x, Tensor? weight, Tensor? bias, float eps, bool is_centred) -> Tensor",
+                 row_norm),
+          define(kRotary, "(Tensor x, Tensor cos, Tensor sin) -> Tensor", rotary)};
 }
 
 TORCH_LIBRARY_FRAGMENT(jagged, m) {
-  define_like_rule(m,
-                   "_frozen_linear(Tensor x, Tensor[] weights, Tensor?[] scales, Tensor?[] biases, "
-                   "int[] columns, int depth, str activation, Tensor? residual) -> Tensor[]",
-                   frozen_linear);
+  define_like_rule(
+      m, "_frozen_linear(Tensor x, Tensor weight, Tensor? bias, ScalarType? dtype) -> Tensor",
+      frozen_linear);
 }
 
 } // namespace jagged

@@ -1,4 +1,4 @@
-// The linear layers of torch_jagged.freeze, on weights that were packed once.
+// The ops of torch_jagged.freeze: linear layers on packed weights, and the steps between them.
 #pragma once
 
 #include <vector>

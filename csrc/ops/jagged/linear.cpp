@@ -26,6 +26,11 @@ bool fits_kernel(const Tensor& x, const Tensor& weight, const Tensor& bias) {
           (is_plain_float(bias) && bias.dim() == 1 && bias.size(0) == weight.size(0)));
 }
 
+bool has_simd() {
+  static const bool has = at::get_cpu_capability().starts_with("AVX");
+  return has;
+}
+
 bool may_round_operands() {
   const at::Float32Precision precision =
       at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL);
@@ -60,7 +65,9 @@ Tensor linear(const Backend& backend, const Tensor& x, const Tensor& weight,
 
 // For dense or jagged input: the kernel where it pays, and otherwise ATen's linear.
 Tensor faster_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
-  return !x.is_nested() && linear_kernel_pays(x, weight, bias.value_or(Tensor()))
+  const Tensor added = bias.value_or(Tensor());
+  return !x.is_nested() &&
+                 (linear_kernel_pays(x, weight, added) || linear_kernel_will_pay(x, weight, added))
              ? prim::linear(x, weight, bias)
              : at::linear(x, weight, bias);
 }
@@ -83,10 +90,9 @@ Gradients linear_derivative(const Recorded& r) {
 } // namespace
 
 bool fits_linear_kernel(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  static const bool has_simd = at::get_cpu_capability().starts_with("AVX");
   // Modes, autocast and lower precisions expect to meet ATen's own products. A checkpoint's two
   // runs must save the same tensors, even if a mode covers only one of them.
-  return has_simd && fits_kernel(x, weight, bias) &&
+  return has_simd() && fits_kernel(x, weight, bias) &&
          !c10::impl::TorchDispatchModeTLS::any_modes_set() &&
          !at::SavedTensorDefaultHooks::get_hooks() &&
          !at::autocast::is_autocast_enabled(at::kCPU) && !may_round_operands();
@@ -99,6 +105,19 @@ bool linear_kernel_pays(const Tensor& x, const Tensor& weight, const Tensor& bia
   return fits_linear_kernel(x, weight, bias) && x.numel() >= kLeastRows * x.size(-1) &&
          x.numel() * weight.size(0) >= kLeastProducts &&
          std::min(weight.size(0), weight.size(1)) >= cpu::kPanelPair;
+}
+
+bool linear_kernel_will_pay(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const auto is_float = [](const Tensor& t) {
+    return t.is_cpu() && t.scalar_type() == at::kFloat && t.layout() == at::kStrided;
+  };
+  const auto is_wide = [](const SymInt& size) {
+    return TORCH_GUARD_OR_FALSE(size.sym_ge(cpu::kPanelPair));
+  };
+  return is_opaque(x) && is_float(x) && is_float(weight) && weight.dim() == 2 &&
+         std::ranges::all_of(weight.sym_sizes(), is_wide) &&
+         (!bias.defined() || (is_float(bias) && bias.dim() == 1)) && has_simd() &&
+         !at::autocast::is_autocast_enabled(at::kCPU) && !may_round_operands();
 }
 
 std::vector<Definition> linear_primitives() {

@@ -16,6 +16,8 @@ inline constinit const Primitive<Tensor(In x, In weight, const OptionalTensor& b
 bool fits_linear_kernel(const Tensor& x, const Tensor& weight, const Tensor& bias);
 // Whether it is also faster on them than ATen's linear.
 bool linear_kernel_pays(const Tensor& x, const Tensor& weight, const Tensor& bias);
+// The same for the fake tensors of a tracer, whose graph will run on a batch's rows.
+bool linear_kernel_will_pay(const Tensor& x, const Tensor& weight, const Tensor& bias);
 
 struct Definition;
 std::vector<Definition> linear_primitives();

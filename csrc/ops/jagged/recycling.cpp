@@ -16,19 +16,6 @@ namespace {
 constexpr size_t kLeastBytes = size_t{1} << 20;
 constexpr size_t kMostKept = size_t{128} << 20;
 
-// The first touch of each page of fresh memory costs more than writing the page does.
-c10::DataPtr with_huge_pages(size_t bytes) {
-  c10::DataPtr memory = c10::GetCPUAllocator()->allocate(bytes);
-#ifdef MADV_HUGEPAGE
-  constexpr size_t kPage = size_t{2} << 20;
-  void* first = memory.get();
-  if (std::align(kPage, kPage, first, bytes) != nullptr) {
-    madvise(first, bytes / kPage * kPage, MADV_HUGEPAGE);
-  }
-#endif
-  return memory;
-}
-
 // A header before the data points to the block. So the data can be their own context, which
 // copy-on-write requires.
 struct Block {
@@ -110,6 +97,18 @@ class Recycler final : public c10::Allocator {
 };
 
 } // namespace
+
+c10::DataPtr with_huge_pages(size_t bytes) {
+  c10::DataPtr memory = c10::GetCPUAllocator()->allocate(bytes);
+#ifdef MADV_HUGEPAGE
+  constexpr size_t kPage = size_t{2} << 20;
+  void* first = memory.get();
+  if (std::align(kPage, kPage, first, bytes) != nullptr) {
+    madvise(first, bytes / kPage * kPage, MADV_HUGEPAGE);
+  }
+#endif
+  return memory;
+}
 
 Tensor new_recycled(const Tensor& like, SymIntArrayRef shape) {
   // In deterministic mode, at::empty fills its result.

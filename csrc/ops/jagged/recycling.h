@@ -8,6 +8,9 @@
 
 namespace jagged {
 
+// Fresh memory that asks for huge pages, whose first touch and whose streaming both cost less.
+c10::DataPtr with_huge_pages(size_t bytes);
+
 // An uninitialised, contiguous tensor with the dtype and device of `like`. Only the CPU recycles.
 Tensor new_recycled(const Tensor& like, SymIntArrayRef shape);
 

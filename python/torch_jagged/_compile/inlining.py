@@ -62,7 +62,7 @@ class _Parts:
                 "adapt: under torch.export, a jagged tensor needs its batch first and one ragged "
                 f"dim, but got shape {tuple(leaf.shape)}"
             )
-        packed = leaf.contiguous()
+        packed: Any = leaf.contiguous()
         self.dense.append(packed.values())
         start = self.offsets.setdefault(id(_C.structure_tensors(leaf)[0]), place + 1)
         self.dense += [packed.offsets()] if start > place else []

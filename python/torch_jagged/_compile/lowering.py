@@ -16,7 +16,6 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, cast
 
@@ -38,16 +37,16 @@ from .._tensor import (
     traced_size,
     tracing,
 )
-from .._tensor.size import RaggedSize
 from .._tensor.tensor import JaggedTensor
 from .._tensor.traced_size import keep
 from .._tensor.tracing import flatten, lowered
 from .._tensor.warnings import FallbackWarning
 from .generators import default_generators
+from .inductor import with_passes
+from .outputs import Dims, Output
 
 _SIZE_VALUES = torch.ops.jagged._size_values.default
 _REGROUPING = ("view", "reshape", "unflatten", "rearrange")
-Dims = tuple[int, int, int]
 Function = Callable[..., Sequence[Any]]
 
 
@@ -101,32 +100,6 @@ def take_apart(x: Tensor, dims: Dims, vector_count: int) -> list[Tensor]:
 
 def flattened_offsets(x: Tensor) -> Tensor:
     return _C.flattened_offsets(x).clone()
-
-
-@dataclass
-class _Output:
-    """How to make one result from the graph's dense outputs, followed by its dense inputs."""
-
-    places: list[int]
-    dims: Dims | None = None  # for a jagged tensor
-    is_copy: bool = False
-    is_size: bool = False
-    marks: tuple[int | None, bool, bool] = (None, False, False)  # see _C.describe_marks
-
-    def make(self, dense: Sequence[Any]) -> Any:
-        first = dense[self.places[0]]
-        if self.dims is None:
-            if self.is_size:
-                return RaggedSize.if_ragged(_C.size_with_values(first))
-            first = _C.forbid_writes(first[...]) if self.is_copy else first
-            dim, is_exact, is_scaled = self.marks
-            if dim is not None:
-                _C.mark_as_flattened(first, dense[self.places[1]], dim, is_exact)
-            if is_scaled:
-                _C.mark_as_scaled(first)
-            return first
-        x = _C.assemble(first, [dense[place] for place in self.places[1:]], *self.dims)
-        return _C.forbid_writes(x) if self.is_copy else x
 
 
 class _Lowering:
@@ -257,7 +230,7 @@ class _Lowering:
         with torch.enable_grad():
             return values.new_empty_strided(values.shape, values.stride()).copy_(leaf)
 
-    def _lower_outputs(self) -> list[_Output]:
+    def _lower_outputs(self) -> list[Output]:
         end = self.graph.output_node()
         dense: list[Any] = []
         given = (*self.graph.find_nodes(op="call_function", target=assemble), *end.args[0])  # type: ignore[misc]
@@ -267,14 +240,14 @@ class _Lowering:
             dense.append(node)
             return len(dense) - 1
 
-        def lower(node: Any) -> _Output:
+        def lower(node: Any) -> Output:
             fake = _example(node)
             if _is_ragged(fake):
-                return _Output([add(self.graph.call_function(_SIZE_VALUES, (node,)))], is_size=True)
+                return Output([add(self.graph.call_function(_SIZE_VALUES, (node,)))], is_size=True)
             if self.at_break and isinstance(fake, Tensor) and _C.needs_marks(fake):
                 raise _Unserved("a flattened batch crosses a graph break")
             if not isinstance(fake, Tensor):
-                return _Output([add(node)])
+                return Output([add(node)])
             if not isinstance(fake, JaggedTensor):
                 # A write to x[:, 0] could not reach an x that the caller has too.
                 is_copy = any(_C.is_copy_of(fake, x) for x in seen)
@@ -283,7 +256,7 @@ class _Lowering:
                 marks, places = _C.describe_marks(fake), [add(node)]
                 if marks[0] is not None:
                     places.append(add(self.graph.call_function(flattened_offsets, (node,))))
-                return _Output(places, is_copy=is_copy, marks=marks)
+                return Output(places, is_copy=is_copy, marks=marks)
             if _C.is_of_a_scope(fake):
                 raise _Unserved("a model keeps a tensor from its scope, as for a hook")
             if self.at_break and (_C.is_undecided(fake) or _C.is_copy(fake)):
@@ -298,7 +271,7 @@ class _Lowering:
                 else add(self.graph.call_function(operator.getitem, (parts, i)))
                 for i, vector in enumerate([None, *vectors])
             ]
-            return _Output(places, dims, _C.is_copy(fake))
+            return Output(places, dims, _C.is_copy(fake))
 
         with self.graph.inserting_before(end):
             outputs = [lower(node) for node in end.args[0]]  # type: ignore[union-attr]
@@ -404,7 +377,8 @@ class _Backend:
         token = lowered.set(True)
         try:
             lowering = _Lowering(dense, examples, self.output)
-            compiled = self.backend(dense, lowering.examples)
+            with with_passes(dense):
+                compiled = self.backend(dense, lowering.examples)
         except (_Unserved, NotImplementedError, GuardOnDataDependentSymNode) as reason:
             _warn(str(reason).partition("\n")[0])
             return eager

@@ -1,49 +1,28 @@
-"""`freeze`: packed weights and fused epilogues for inference on the CPU."""
+"""`freeze`: packed weights and captured plans for inference on the CPU."""
 
 from typing import TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from .._patches.multihead import FROZEN_LINEAR
 from .._tensor.warnings import warn
-from .fusion import FusedForward, fuse
-from .layers import FrozenForward, FrozenLinear, frozen_forward, is_linear, repack
-from .packed import can_pack
-from .siblings import Siblings
+from .layers import FrozenForward, FrozenLinear, can_pack, is_linear
+from .memory import take_over_memory
+from .plans import PLANS, PlannedForward, Plans
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 _DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
-# While these attributes are true, the modules read their layers' weights and never call them.
-_FAST_PATHS = {
-    nn.TransformerEncoder: "use_nested_tensor",
-    nn.TransformerEncoderLayer: "activation_relu_or_gelu",
-}
 
 
-def freeze(model: _Model, *, dtype: torch.dtype | None = None) -> _Model:
-    """Prepares a model for fast inference on the CPU, with jagged or dense input.
-
-    It packs the weights of linear layers, runs layers that share an input together, and fuses
-    biases, activations and residuals into the products. The model's parameters stay as they are.
-    A backward pass through a frozen layer raises.
-
-    Args:
-        model: Any module. It is changed in place, and put in evaluation mode.
-        dtype: The type in which linear layers multiply: `torch.float32`, `torch.bfloat16` or
-            `torch.int8`. By default it is that of their weights. Inputs and outputs keep their
-            type, and int8 needs no calibration data.
-
-    Returns:
-        `model`.
-    """
+def _check_module(op: str, model: object) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"freeze: expected a torch.nn.Module, got {type(model).__name__}")
-    if dtype not in _DTYPES:
-        raise ValueError(
-            f"freeze: dtype must be None, torch.float32, torch.bfloat16 or torch.int8, got {dtype}"
-        )
+        raise TypeError(f"{op}: expected a torch.nn.Module, got {type(model).__name__}")
+
+
+def _layers_to_pack(model: nn.Module, dtype: torch.dtype | None) -> list[nn.Module]:
     layers = {name: layer for name, layer in model.named_modules() if is_linear(layer)}
     for name, layer in list(layers.items()):
         if not can_pack(layer.weight):
@@ -57,30 +36,74 @@ def freeze(model: _Model, *, dtype: torch.dtype | None = None) -> _Model:
                 f"freeze: layers of {layer.weight.dtype} on {layer.weight.device} stay as they "
                 "are, because only float32 and bfloat16 on the CPU are packed"
             )
-
     if not layers:
         warn(f"freeze: {type(model).__name__} stays as fast as it was: it has no layer to pack")
-    for layer in layers.values():
-        if not frozen_forward(layer):
-            layer.register_load_state_dict_post_hook(repack)
-    model.eval()
+    return list(layers.values())
+
+
+def freeze(model: _Model, *, dtype: torch.dtype | None = None) -> _Model:
+    """Prepares a model for fast inference on the CPU, with jagged or dense input.
+
+    Its linear layers multiply by packed copies of their weights. Under `torch.no_grad()`, the first
+    call of each kind captures a plan, which later calls run with no Python. The model follows every
+    later change of its weights and settings. A backward pass through a frozen layer raises.
+
+    Args:
+        model: Any module. It is changed in place, and put in evaluation mode.
+        dtype: The type in which linear layers multiply: `torch.float32`, `torch.bfloat16` or
+            `torch.int8`. By default it is that of their weights. Inputs and outputs keep their
+            type, and int8 needs no calibration data.
+
+    Returns:
+        `model`.
+    """
+    _check_module("freeze", model)
+    if dtype not in _DTYPES:
+        raise ValueError(
+            f"freeze: dtype must be None, torch.float32, torch.bfloat16 or torch.int8, got {dtype}"
+        )
+    layers = _layers_to_pack(model, dtype)
+    unfreeze(model).eval()
+    take_over_memory(model)
+    for layer in layers:
+        vars(layer)["forward"] = FrozenForward(layer, dtype)
+    frozen = set(layers)
+    for module in model.modules():
+        if module in frozen or frozen.isdisjoint(module.modules()):
+            continue
+        if isinstance(module, nn.MultiheadAttention):
+            setattr(module, FROZEN_LINEAR, FrozenLinear(dtype))
+        elif type(module).forward is not nn.Module.forward:
+            vars(module)[PLANS] = Plans()
+            vars(module).setdefault("forward", PlannedForward(module))
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0  # or it would read its layers' weights itself
+    return model
+
+
+def unfreeze(model: _Model) -> _Model:
+    """Undoes `freeze`, and frees the packed weights. The model stays in evaluation mode.
+
+    Args:
+        model: Any module. It is changed in place.
+
+    Returns:
+        `model`.
+    """
+    _check_module("unfreeze", model)
     for module in model.modules():
         thaw(module)
-    for layer in layers.values():
-        vars(layer)["forward"] = FrozenForward(layer, dtype)
-    for module in model.modules():
-        Siblings.join(module)
-        fuse(module)
-        if isinstance(module, nn.MultiheadAttention) and frozen_forward(module.out_proj):
-            setattr(module, FROZEN_LINEAR, FrozenLinear(dtype))
-        for cls, switch in _FAST_PATHS.items():
-            if isinstance(module, cls) and any(map(frozen_forward, module.modules())):
-                setattr(module, switch, False)
     return model
 
 
 def thaw(module: nn.Module) -> None:
     """Gives this one module its own code back."""
-    vars(module).pop(FROZEN_LINEAR, None)
-    if isinstance(vars(module).get("forward"), FrozenForward | FusedForward):
-        del vars(module)["forward"]
+    attributes = vars(module)
+    attributes.pop(FROZEN_LINEAR, None)
+    if isinstance(attributes.get("forward"), FrozenForward | PlannedForward):
+        del attributes["forward"]
+    if attributes.pop(PLANS, False) is not False and isinstance(module, nn.TransformerEncoderLayer):
+        activation = module.activation
+        is_relu = activation is F.relu or isinstance(activation, nn.ReLU)
+        is_gelu = activation is F.gelu or isinstance(activation, nn.GELU)
+        module.activation_relu_or_gelu = 1 if is_relu else 2 if is_gelu else 0

@@ -1,20 +1,21 @@
-"""The `forward` of a frozen linear layer."""
+"""The `forward` of a frozen linear layer. C++ keeps the packed copy of its weight up to date."""
 
+import copy
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import _C
 from .._scope.modules import is_transformed
 from .._tensor.tensor import JaggedTensor
-from .packed import Packed, Refusing, project, stamp_of
+from .._tensor.tracing import is_traced
 
-if TYPE_CHECKING:
-    from .siblings import Siblings
-
-_MOST_PARTS = 4  # query, key, value, the three together, and then the output
+_frozen_linear = torch.ops.jagged._frozen_linear.default
+_DENSE = (Tensor, nn.Parameter)
 
 
 def _is_transposed(layer: nn.Module) -> bool:
@@ -33,75 +34,96 @@ def is_linear(layer: nn.Module) -> bool:
     )
 
 
-def weight_rows(layer: Any) -> Tensor:
-    """With a row for each output."""
-    weight: Tensor = layer.weight.t() if _is_transposed(layer) else layer.weight
-    return weight
+def can_pack(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
 
 
-def is_taken(x: Any) -> bool:
-    """Whether the kernel takes it. Other input goes to the layer's own code."""
-    is_plain = type(x) is JaggedTensor or (
-        type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided and not x.is_nested
-    )
-    return (
-        is_plain
-        and x.dtype in (torch.float32, torch.bfloat16)
-        and (torch.compiler.is_compiling() or not is_transformed())
-    )
+def _is_taken(x: Any, weight: Tensor) -> bool:
+    """Whether the kernel takes them. Otherwise the layer's own code does."""
+    if is_traced():
+        is_plain = isinstance(x, Tensor) and (x.layout is torch.jagged or not x.is_nested)
+    else:
+        is_plain = type(x) in (*_DENSE, JaggedTensor) and type(weight) in _DENSE
+        is_plain = is_plain and not is_transformed()
+    is_dense = is_plain and (x.layout is torch.strided or isinstance(x, JaggedTensor))
+    return is_dense and can_pack(x) and can_pack(weight) and weight.layout is torch.strided
 
 
-def repack(layer: nn.Module, _: object) -> None:
-    """After load_state_dict, since compiled code would not look at the weights again."""
-    if forward := frozen_forward(layer):
-        forward.packed()
+class _Refusing(torch.autograd.Function):
+    """The same product, for inputs or parameters that require a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, dtype: Any) -> Any:
+        return _frozen_linear(x, weight, bias, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise RuntimeError(
+            "freeze: a frozen model has no gradients. Call torch_jagged.unfreeze(model) to train "
+            "it, or call it under torch.no_grad() if only what follows it is to be trained"
+        )
 
 
-def frozen_forward(layer: nn.Module) -> "FrozenForward | None":
-    forward = vars(layer).get("forward")
-    return forward if isinstance(forward, FrozenForward) else None
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Any:
+    if (
+        x.is_nested and x.layout is torch.strided
+    ):  # as nn.TransformerEncoder makes of a padded batch
+        parts = x.unbind()
+        rows = _multiply(torch.cat(parts), weight, bias, dtype)
+        return torch.nested.as_nested_tensor(list(rows.split([len(part) for part in parts])))
+    return (_Refusing.apply if torch.is_grad_enabled() else _frozen_linear)(x, weight, bias, dtype)
 
 
-class FrozenForward:
-    def __init__(self, layer: nn.Module, dtype: torch.dtype | None) -> None:
-        self.layer: Any = layer
-        self.dtype = dtype
-        self.siblings: Siblings | None = None
-        self._stamp: object = None
-        self.packed()
+class StandsForForward:
+    """An attribute in place of the `forward` of a module's class."""
+
+    module: Any
+
+    def for_twin(self, twin_of: Callable[[Any], Any]) -> Any:
+        """The same for a copy of the model, given what finds the copy of each object."""
+        twin = copy.copy(self)
+        twin.module = twin_of(self.module)
+        return twin
 
     @property
     def __code__(self) -> Any:  # torch.export reads its place in the source
-        return type(self.layer).forward.__code__
+        return type(self.module).forward.__code__
 
     @property
     def __wrapped__(self) -> Any:
-        return type(self.layer).forward.__get__(self.layer)
+        return type(self.module).forward.__get__(self.module)
 
-    def packed(self) -> Packed:
-        """Packs the weights again if they have changed, as after load_state_dict."""
-        if not torch.compiler.is_compiling():
-            weight, bias = self.layer.weight, self.layer.bias
-            if (stamp := stamp_of(weight, bias)) != self._stamp:
-                rows = weight_rows(self.layer)
-                self._packed, self._stamp = Packed.of(rows, bias, self.dtype), stamp
-        return self._packed
 
-    def fused(self, x: Tensor, activation: str, residual: Tensor | None) -> Tensor:
-        if torch.is_grad_enabled():
-            layer = self.layer
-            result: Tensor = Refusing.apply(
-                x, self.packed(), activation, residual, layer.weight, layer.bias
-            )
-            return result
-        return project(x, [self.packed()], activation, residual)[0]
+class FrozenForward(StandsForForward):
+    def __init__(self, layer: nn.Module, dtype: torch.dtype | None) -> None:
+        self.__setstate__({"layer": layer, "dtype": dtype})
+
+    def __copy__(self) -> "FrozenForward":
+        twin = FrozenForward(self.module, self.dtype)
+        twin.is_owner = False
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"layer": self.module, "dtype": self.dtype}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.module, self.dtype = state["layer"], state["dtype"]
+        self.is_owner = True
+
+    def __del__(self, forget: Callable[[Tensor], None] = _C.forget_packed) -> None:
+        """The copy of a weight that is gone would otherwise stay until another is packed."""
+        for table in vars(self.module).values() if vars(self).get("is_owner") else ():
+            for x in table.values() if type(table) is dict else ():
+                if type(x) is nn.Parameter and x.layout is torch.strided and not x.is_nested:
+                    forget(x)
 
     def __call__(self, input: Tensor) -> Any:
-        if not is_taken(input):
-            return type(self.layer).forward(self.layer, input)
-        if self.siblings is None or torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return self.fused(input, "none", None)
-        return self.siblings.run(self, input)
+        layer = self.module
+        weight = layer.weight
+        if not _is_taken(input, weight):
+            return type(layer).forward(layer, input)
+        rows = weight.t() if _is_transposed(layer) else weight
+        return _multiply(input, rows, layer.bias, self.dtype)
 
 
 class FrozenLinear:
@@ -109,20 +131,11 @@ class FrozenLinear:
 
     def __init__(self, dtype: torch.dtype | None) -> None:
         self.dtype = dtype
-        self._packed: dict[object, tuple[object, Packed]] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FrozenLinear, (self.dtype,)
+    def for_twin(self, _: object) -> "FrozenLinear":
+        return self
 
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if torch.compiler.is_compiling() or not is_taken(x):
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        if not _is_taken(x, weight):
             return F.linear(x, weight, bias)
-        part, stamp = (weight.data_ptr(), weight.shape), stamp_of(weight, bias)
-        known, packed = self._packed.get(part, (None, None))
-        if packed is None or known != stamp:
-            if len(self._packed) > _MOST_PARTS:  # so some are of weights that have moved
-                self._packed.clear()
-            packed = Packed.of(weight, bias, self.dtype)
-            self._packed[part] = stamp, packed
-        result: Tensor = Refusing.apply(x, packed, "none", None, weight, bias)
-        return result
+        return _multiply(x, weight, bias, self.dtype)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .. import _C
+from .._tensor.tracing import recording
 from .arguments import Arguments, Naming
 from .call import Call, Refusals
 from .modules import StandIn
@@ -35,6 +36,8 @@ class Batched:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not _C.is_in_scope():  # where the code already sees one sequence
             arguments = Arguments(args, kwargs, self._naming)
+            if arguments.count and recording.get():
+                raise NotImplementedError("batched: a plan cannot split its batch")
             if arguments.count:
                 return Call(self._fn, arguments).run(self._refusals)
         return self._fn(*args, **kwargs)

@@ -9,8 +9,8 @@ Private parts of torch, and why no supported way exists:
 - `_forward_hooks`, `_forward_pre_hooks`: only a handle can remove a hook, and it does not follow
   the module through copies and pickles.
 - `_replicate_for_data_parallel`: DataParallel offers no hook for its replicas.
-- `_current_graph_task_id`, `_is_fwd_grad_enabled`, `_are_functorch_transforms_active`: none has a
-  public test.
+- `_current_graph_task_id`, `_is_fwd_grad_enabled`, `_are_functorch_transforms_active`, the stacks
+  of modes, the level of forward mode: none has a public test.
 """
 
 from collections.abc import Callable
@@ -21,12 +21,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import _StopRecomputationError as StopRecomputation
 
 __all__ = [
+    "AROUND_EVERY_FORWARD",
+    "AROUND_FORWARD",
+    "OTHER_HOOKS",
     "REPLICATE",
     "StandIn",
     "StopRecomputation",
-    "children_of",
-    "forward_hook_count",
     "hook_last",
+    "is_intercepted",
     "is_transformed",
     "may_be_replayed",
     "may_run_again",
@@ -37,6 +39,14 @@ __all__ = [
 
 
 REPLICATE = "_replicate_for_data_parallel"
+# What makes a call of a module more than its `forward`: its own attributes, and global tables.
+AROUND_FORWARD = ("_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl")
+AROUND_EVERY_FORWARD = (
+    nn.modules.module._global_forward_hooks,
+    nn.modules.module._global_forward_pre_hooks,
+)
+# Its tables of hooks that no forward pass without gradients reads.
+OTHER_HOOKS = frozenset(name for name in vars(nn.Module()) if "hooks" in name) - {*AROUND_FORWARD}
 
 
 def modules_in(root: nn.Module) -> list[nn.Module]:
@@ -48,10 +58,6 @@ def modules_in(root: nn.Module) -> list[nn.Module]:
                 seen.add(id(child))
                 found.append(cast("nn.Module", child))
     return found
-
-
-def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
-    return module._modules
 
 
 def version_of(tensor: Tensor) -> int:
@@ -67,10 +73,6 @@ def may_run_again() -> bool:
     """Whether this could be either run of a checkpoint, of the reentrant kind too."""
     in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
     return in_function or is_in_backward() or may_be_replayed()
-
-
-def forward_hook_count(module: nn.Module) -> int:
-    return len(module._forward_hooks) + len(module._forward_pre_hooks)
 
 
 def hook_last(module: Any, before: Callable[..., Any], after: Callable[..., Any]) -> None:
@@ -95,6 +97,17 @@ def is_in_backward() -> bool:
 def is_transformed() -> bool:
     """Whether this runs under torch.func or torch.jit.trace."""
     return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, autocast or a transform would see or change this thread's ops."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._len_torch_function_stack() > 0
+        or torch.is_autocast_enabled("cpu")
+        or torch.autograd.forward_ad._current_level >= 0
+        or is_transformed()
+    )
 
 
 class StandIn(nn.Module):

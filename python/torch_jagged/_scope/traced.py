@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import _C
 from .._compile.inlining import run_inlined
 from .._tensor.internals import tree_flatten, tree_unflatten
-from .._tensor.tracing import current_translator
+from .._tensor.tracing import current_translator, is_traced, recording
 
 _one_node: Any = torch.compiler.allow_in_graph
 
@@ -58,10 +58,10 @@ def run_traced(
     run_eagerly: Callable[[], Any],
 ) -> Any:
     """`fn(**given)` in a scope. Every tensor in the named arguments has the batch."""
-    if not torch.compiler.is_compiling():  # as when Dynamo has given up on this function
+    if not is_traced():  # as when Dynamo has given up on this function
         return run_eagerly()
     shown = {name: given[name] for name in per_sequence}
-    if not torch.compiler.is_dynamo_compiling():
+    if not torch.compiler.is_dynamo_compiling() and not recording.get():
         return run_inlined(functools.partial(_in_scope, fn, given), shown)
     with _Unbroken():
         return _in_scope(fn, given, shown)
@@ -73,7 +73,7 @@ def _in_scope(fn: Callable[..., Any], given: dict[str, Any], shown: dict[str, An
 
 def is_in_scope() -> bool:
     """While a graph is traced, the caller must know by other means that there is one."""
-    return torch.compiler.is_compiling() or _C.is_in_scope()
+    return is_traced() or _C.is_in_scope()
 
 
 def on_whole_batch(fn: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

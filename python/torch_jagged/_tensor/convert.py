@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from . import padded_regions
+from .tracing import is_traced
 from .validate import assemble, has_rows_first, host_lengths, integers, offsets_of, parts_of
 
 _ops = torch.ops.jagged
@@ -27,7 +28,7 @@ def from_lengths(values: Tensor, lengths: Tensor | Sequence[int]) -> Tensor:
     """
     op = "from_lengths"
     counts = integers(op, "lengths", lengths)
-    if not torch.compiler.is_compiling() and not counts.is_meta:
+    if not is_traced() and not counts.is_meta:
         counts = counts.cpu()
         _check(op, counts >= 0, "lengths must not be negative, but lengths[{}] = {0}", counts)
         if isinstance(values, Tensor) and values.dim() > 0 and counts.sum() != values.shape[0]:

@@ -10,7 +10,9 @@ from torch import SymInt, Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = [
+    "assert_in_graph",
     "concatenate_flat",
+    "is_mapped",
     "is_ragged",
     "reduce_tensor",
     "tree_flatten",
@@ -18,6 +20,16 @@ __all__ = [
     "tree_unflatten",
     "user_attributes",
 ]
+
+
+def assert_in_graph(holds: Tensor, message: str) -> None:
+    # No public assertion on a tensor's value stays in a graph.
+    torch._assert_async(holds, message)
+
+
+def is_mapped(x: Tensor) -> bool:
+    """Whether it stands for many tensors under vmap, which has no public test."""
+    return bool(torch._C._functorch.is_batchedtensor(x))
 
 
 def concatenate_flat(tensors: list[Tensor]) -> Tensor:

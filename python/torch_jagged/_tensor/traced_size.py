@@ -21,13 +21,14 @@ from torch import SymInt, Tensor
 
 from .. import _C
 from .size import ARITHMETIC, COMPARISONS, RaggedFloat, RaggedSize
-from .tracing import current_translator, traced_count
+from .tracing import current_translator, recording, traced_count
 
 _ops = torch.ops.jagged
 Comparison = Callable[[Any, Any], Any]
 # These read shapes to build a graph, and expect torch's own symbols.
 _TRACERS = ("torch._", "torch.export", "torch.fx.experimental", "torch.fx.passes", "torch.utils.")
 DROPS_ASSERTS = torch.__version__ < "2.14"  # those on a truth value that the graph computes
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1}
 _RUNS_USER_CODE = "run_node"
 _COMPARISONS = [getattr(operator, name) for name in COMPARISONS]
 
@@ -64,6 +65,14 @@ class TracedSize(RaggedSize):
             return NotImplemented
         if code > ARITHMETIC.index("sym_max"):  # the result could be a float
             _refuse_number()
+        # The graph would have to assume the answer to a comparison of these results.
+        name = ARITHMETIC[code]
+        if type(b) is int and b == _NEUTRAL.get(name):
+            return a
+        if type(a) is int and a == _NEUTRAL.get(name) and name in ("add", "mul"):
+            return b
+        if name == "sub" and _is_ragged(a) and _is_ragged(b) and _is_same(a, b):
+            return 0
         return TracedSize(_ops._size_arithmetic.default(a, code, b))
 
     def _compare(self, code: int, other: Any) -> Any:
@@ -105,7 +114,9 @@ def _is_ragged(value: object) -> bool:
 
 
 def _is_same(a: SymInt, b: SymInt) -> bool:
-    return bool(a.node.expr == b.node.expr if a.node.is_symbolic() else SymInt.__eq__(a, b))
+    if a.node.is_symbolic():
+        return bool(a.node.expr == b.node.expr)
+    return _C.compare(a, COMPARISONS.index("eq"), b) is True
 
 
 def _compare(size: TracedSize, op: Comparison, other: Any) -> Any:
@@ -194,8 +205,8 @@ def _usual_answer(op: Comparison, other: Any) -> bool | None:
         return bool(op(0, 0 if _is_ragged(other) else 1))
     if isinstance(other, int) and other <= 2:  # a test for an empty or a single step
         return bool(op(3, other))
-    # torch.export needs an answer at once, also for `assert j <= limit`.
-    return bool(op(0, 1)) if torch.compiler.is_exporting() else None
+    # An export or a plan needs an answer at once, also for `assert j <= limit`.
+    return bool(op(0, 1)) if torch.compiler.is_exporting() or recording.get() else None
 
 
 def _checked_in_graph(size: TracedSize, op: Comparison, other: Any) -> Any:

@@ -50,6 +50,13 @@ def current_translator() -> Any:
 # sizes then need no symbols.
 lowered = contextvars.ContextVar("lowered", default=False)
 is_lowered = lowered.get
+# The recorder that is capturing a plan on this thread.
+recording: contextvars.ContextVar[Any] = contextvars.ContextVar("recording", default=None)
+
+
+def is_traced() -> bool:
+    """Whether the code runs to make a graph, and so cannot read a tensor's data."""
+    return torch.compiler.is_compiling() or recording.get() is not None
 
 
 def is_tracing() -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _C
 from .stock import as_native
+from .tracing import is_traced
 
 
 class Parts(NamedTuple):
@@ -70,9 +71,9 @@ def assemble(op: str, values: Tensor, offsets: Tensor) -> Tensor:
         found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise ValueError(f"{op}: values must be a dense tensor of shape (rows, ...), got {found}")
     # A tracer checks them in its graph. Otherwise one read serves the check and the tensor.
-    readable = offsets if torch.compiler.is_compiling() or offsets.is_meta else offsets.cpu()
+    readable = offsets if is_traced() or offsets.is_meta else offsets.cpu()
     checked = torch.ops.jagged._checked_offsets.default(readable, None, values.shape[0], op)
-    if torch.compiler.is_compiling() or values.is_meta:
+    if is_traced() or values.is_meta:
         checked = checked.to(values.device)
     x: Tensor = torch.ops.jagged._from_values.default(values, checked, None, 1, None, None)
     return x

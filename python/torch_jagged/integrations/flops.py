@@ -50,5 +50,5 @@ def _attention_backward(*args: Any, **_: Any) -> int:
 
 
 @register_flop_formula(_ops._packed_linear, get_raw=True)
-def _packed_linear(x: Tensor, *_: Any, out_val: list[Tensor], **__: Any) -> int:
-    return 2 * x.size(-1) * sum(result.numel() for result in out_val)
+def _packed_linear(x: Tensor, weights: list[Tensor], *_: Any, **__: Any) -> int:
+    return 2 * x.numel() * sum(weight.size(0) for weight in weights)

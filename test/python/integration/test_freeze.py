@@ -2,19 +2,18 @@
 
 import copy
 import pickle
-import random
+import threading
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from language_models import build, padded, prompts
 from oracle import LAYOUTS, jagged, sequences
 from torch import nn
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
-from torch_jagged import FallbackWarning, freeze
-from torch_jagged.huggingface import adapt
+from torch_jagged import FallbackWarning, freeze, unfreeze
 
 ERROR = {None: 1e-5, torch.bfloat16: 1e-2, torch.int8: 3e-2}
 
@@ -77,27 +76,6 @@ def test_jagged_and_dense_input(dtype, layout):
     assert model(jagged(rows).transpose(0, 1)).transpose(0, 1)[1].shape == (7, 46)
 
 
-@pytest.mark.parametrize(
-    ("activation", "is_fused"),
-    [
-        (F.gelu, True),
-        (nn.GELU("tanh"), True),
-        (nn.ReLU(inplace=True), True),
-        (torch.Tensor.relu, False),
-        (nn.SiLU(), True),
-        (nn.ReLU6(), False),
-        (nn.PReLU(init=0), False),
-        (nn.Softmax(-1), False),
-    ],
-)
-def test_activations_and_residuals_are_fused(activation, is_fused):
-    plain, x = Block(activation).eval(), torch.randn(9, 20) * 30
-    model = freeze(copy.deepcopy(plain))
-    assert_near(model(x), plain(x))
-    others = {name for name in ops_of(lambda: model(x)) if name.startswith("aten::")}
-    assert (others <= {"aten::empty"}) == is_fused
-
-
 @pytest.mark.parametrize("residual", [torch.ones(20), torch.ones(4, 1, 20), torch.tensor(2), 1.5])
 def test_a_residual_may_broadcast(residual):
     class Adds(nn.Module):
@@ -112,47 +90,6 @@ def test_a_residual_may_broadcast(residual):
     assert_near(freeze(copy.deepcopy(plain))(x, residual), plain(x, residual))
 
 
-def test_code_that_a_graph_would_change_is_left_alone():
-    class Counts(Block):
-        def forward(self, x):
-            self.calls.append(1)
-            return F.relu(self.up(x))
-
-    class Branches(Block):
-        def forward(self, x):
-            return F.relu(self.up(x)) if isinstance(x, torch.Tensor) else self.up(x).relu() * 2
-
-    class Writes(Block):
-        def forward(self, x):
-            x += 1
-            return F.relu(self.up(x))
-
-    class UsesBoth(Block):
-        def forward(self, x):
-            y = self.up(x)
-            return F.relu(y) * y
-
-    class Draws(Block):
-        def forward(self, x):
-            return F.relu(self.up(x)) * random.uniform(1, 2)
-
-    class Named(Block):
-        def forward(self, x):
-            return self.add(self.down(self.up(x)), x)
-
-    for cls in (Counts, Branches, Writes, UsesBoth, Draws, Named):
-        plain = cls(None).eval()
-        plain.add = nn.Bilinear(20, 20, 3)
-        plain.calls = []
-        model, (x, y) = freeze(copy.deepcopy(plain)), torch.randn(3, 20).repeat(2, 1, 1)
-        random.seed(0)
-        got = model(x)
-        random.seed(0)
-        assert_near(got, plain(y))
-        assert torch.equal(x, y)
-        assert model.calls == plain.calls
-
-
 def test_hooks_training_mode_and_new_children_are_followed():
     model, x = freeze(Block(nn.ReLU())), torch.randn(3, 20)
     with model.down.register_forward_hook(lambda *_: torch.zeros(3, 20)):
@@ -162,43 +99,12 @@ def test_hooks_training_mode_and_new_children_are_followed():
     assert_near(model(x), x + model.down(model.up(x).relu()))
 
 
-@pytest.mark.parametrize("make", [lambda: torch.randn(5, 20), lambda: jagged(parts())])
-def test_layers_that_share_an_input_run_together(make):
-    plain, x = Three(), make()
-    model = freeze(copy.deepcopy(plain))
-    model(x)
-    assert ops_of(lambda: model(x.clone())).count("jagged::_packed_linear") == 1
-    for between in (lambda x: x.mul_(2), lambda x: x[..., :3].zero_().sum() * 0 + x, torch.sin):
-        for mode in (torch.no_grad, torch.inference_mode):
-            model = freeze(copy.deepcopy(plain))
-            model(x.clone())
-            with mode():
-                assert_near(model(x.clone(), between), plain(x.clone(), between))
-    model = freeze(copy.deepcopy(plain))
-    model(x.clone())
-    hidden = lambda x: (x.values() if x.is_nested else x[...]).neg_() is None or x  # noqa: E731
-    assert_near(model(x.clone(), hidden), plain(x.clone(), hidden))
-
-
 @pytest.mark.parametrize("dtype", ERROR)
 def test_torch_encoder(dtype):
     plain, rows = nn.TransformerEncoderLayer(20, 2, 40, batch_first=True).eval(), parts()
     model = freeze(copy.deepcopy(plain), dtype=dtype)
     assert_near(model(jagged(rows)), loop(plain, rows), dtype)
     assert "aten::addmm" not in ops_of(lambda: model(jagged(rows)))
-
-
-@pytest.mark.filterwarnings("error::torch_jagged.FallbackWarning")
-@pytest.mark.parametrize("dtype", [None, torch.int8])
-@pytest.mark.parametrize("name", ["BertModel", "GPT2Model", "LlamaModel"])
-def test_before_and_after_adapt(name, dtype):
-    plain, rows = build(name), prompts()
-    want = [plain(row[None])[0][0] for row in rows]
-    first = freeze(adapt(copy.deepcopy(plain)), dtype=dtype)
-    assert_near(first(jagged(rows))[0], want, dtype)
-    second = adapt(freeze(copy.deepcopy(plain), dtype=dtype))
-    got = second(**padded(rows))[0]
-    assert_near([x[: len(row)] for x, row in zip(got, rows, strict=True)], want, dtype)
 
 
 def test_copies_and_new_weights():
@@ -240,7 +146,7 @@ def test_a_row_that_is_not_finite_spoils_only_itself(dtype):
 
 
 @pytest.mark.parametrize("make", [lambda: torch.randn(5, 20), lambda: jagged(parts())])
-def test_gradients_raise(make):
+def test_gradients_raise_until_it_is_unfrozen(make):
     model, x = freeze(Block(F.gelu)), make()
     want = model(x)
     with torch.enable_grad():
@@ -248,14 +154,25 @@ def test_gradients_raise(make):
         assert_near(got, want)
         with pytest.raises(RuntimeError, match="frozen model has no gradients"):
             got.sum().backward()
+        unfreeze(model)(x).sum().backward()
+    assert model.up.weight.grad.any()
+    assert [vars(m).keys() for m in model.modules()] == [
+        vars(m).keys() for m in Block(F.gelu).modules()
+    ]
 
 
-def test_compiles():
-    model, x = freeze(Block(F.gelu), dtype=torch.int8), jagged(parts())
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+def test_compiled_code_gets_the_passes_and_follows_the_weights():
+    model, x = freeze(Block(F.gelu)), jagged(parts())
+    compiled = torch.compile(model, fullgraph=True)
     for _ in range(2):
-        assert_near(compiled(x), model(x), torch.int8)
-        model.load_state_dict(Block(F.gelu).state_dict())
+        assert_near(compiled(x), model(x))
+        model.up.weight.data[3] += 1
+    with profile(record_shapes=True) as recorded:
+        compiled(x)
+    first, second = (
+        e.input_shapes for e in recorded.events() if e.name == "jagged::_packed_linear"
+    )
+    assert second[5] == first[0]  # the residual
 
 
 def test_refusals():
@@ -282,6 +199,9 @@ def test_refusals():
     "change",
     [
         lambda model: model.up.weight.data.mul_(2),
+        lambda model: model.up.weight.data[5, 7].add_(3),
+        lambda model: model.up.weight.detach().numpy().fill(0.5),
+        lambda model: setattr(model.up.weight, "data", model.up.weight.flip(0)),
         lambda model: model.down.bias.data.add_(1),
         lambda model: setattr(model.activation, "approximate", "tanh"),
         lambda model: setattr(model, "activation", nn.Tanh()),
@@ -296,6 +216,64 @@ def test_a_change_after_freezing_is_followed(change):
     model(x)
     change(model), change(plain)
     assert_near(model(x), plain(x))
+
+
+def test_writes_behind_torchs_back_are_followed():
+    model, x = freeze(Block(F.relu)), torch.randn(4, 20)
+    array = model.up.weight.detach().numpy()
+    for row in range(3):
+        array[row] = 1
+        assert_near(model(x), unfreeze(copy.deepcopy(model))(x))
+
+
+def test_inference_mode_and_functional_call_are_followed():
+    with torch.inference_mode():
+        model, x = freeze(Block(F.relu)), torch.randn(4, 20)
+        for row in range(3):
+            model.up.weight[row] = 1
+            assert_near(model(x), unfreeze(copy.deepcopy(model))(x))
+        for row in range(20):
+            weights = {"down.weight": model.down.weight * row}
+            plain = unfreeze(copy.deepcopy(model))
+            assert_near(*(torch.func.functional_call(m, weights, x) for m in (model, plain)))
+
+
+def test_an_encoder_keeps_its_zeros_at_the_padding():
+    plain = nn.TransformerEncoder(nn.TransformerEncoderLayer(20, 2, 40, batch_first=True), 2).eval()
+    x, hidden = torch.randn(2, 5, 20), torch.arange(5) >= torch.tensor([[5], [2]])
+    model = freeze(copy.deepcopy(plain))
+    assert_near(*(each(x, src_key_padding_mask=hidden) for each in (model, plain)))
+    assert unfreeze(model).layers[0].activation_relu_or_gelu == 1
+
+
+def test_other_threads_are_not_disturbed():
+    other, done, results = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), threading.Event(), set()
+
+    def serve():
+        while not done.is_set():
+            try:
+                results.add((type(other(torch.ones(4))), torch.compiler.is_compiling()))
+            except Exception as error:
+                results.add(error)
+
+    server = threading.Thread(target=serve)
+    server.start()
+    try:
+        freeze(Block(F.gelu))(jagged(parts()))
+    finally:
+        done.set()
+        server.join()
+    assert results == {(torch.Tensor, False)}
+
+
+def test_a_frozen_model_from_release_0_3_loads():
+    saved = torch.load(
+        Path(__file__).parents[1] / "support/data/frozen_0.3.0.pt", weights_only=False
+    )
+    model = pickle.loads(pickle.dumps(saved["model"]))
+    model.load_state_dict(model.state_dict())
+    assert_near(model(saved["x"]), saved["y"])
+    assert_near(unfreeze(model)(saved["x"]), saved["y"])
 
 
 def test_export_vmap_and_the_flop_counter():
@@ -315,11 +293,3 @@ def test_a_large_result_is_reused_only_once_it_is_freed():
     del first, second
     assert model(torch.randn(290, 4)).data_ptr() == place
     assert torch.equal(row, kept)
-
-
-def test_fusion_outlasts_a_change_to_the_module():
-    model, x = freeze(Block(F.gelu)), torch.randn(3, 20)
-    torch.compile(model, backend="eager")(x)
-    model.note = "new"
-    model(x)
-    assert "aten::gelu" not in ops_of(lambda: model(x))

@@ -158,6 +158,14 @@ def test_each_prompt_gets_an_option_as_it_would_alone(name, options):
     assert torch.equal(model.generate(**inputs, **options), plain.generate(**inputs, **options))
 
 
+def test_a_processor_knows_its_rows_when_prompts_run_alone():
+    model, _ = pair("LlamaForCausalLM")
+    rule = transformers.PrefixConstrainedLogitsProcessor(lambda row, _: [10 + row], 1)
+    with pytest.warns(FallbackWarning, match="one prompt at a time"):
+        got = model.generate(jagged(prompts()), logits_processor=[rule], **GREEDY)
+    assert got[:, -1].tolist() == [10, 11, 12, 13]
+
+
 def test_an_option_that_is_not_known_is_not_packed(monkeypatch):
     original = transformers.GenerationConfig.__init__
 

@@ -171,3 +171,52 @@ def test_a_recurrent_state_is_computed_when_it_is_read():
     for each, cache in zip((model, plain), caches, strict=True):
         steps.append(each(torch.full((4, 1), 7), attention_mask=mask, cache=cache).logits)
     assert_close(*steps)
+
+
+def test_a_late_cache_comes_from_the_model_as_it_was():
+    model, plain = pair("JambaForCausalLM")
+    caches = [each(**padded(prompts()), use_cache=True).cache for each in (model, plain)]
+    model.model.layers[0].input_layernorm.variance_epsilon = 5.0
+    real = padded(prompts())["attention_mask"].bool()
+    assert_close(*(cache.layers[1].keys.transpose(1, 2)[real] for cache in caches))
+
+
+@pytest.mark.parametrize("name", ["BloomForCausalLM", "MPNetForMaskedLM"])
+def test_a_head_need_not_pass_on_the_marks_of_a_row(name):
+    model, plain = pair(name)
+    rows = prompts()
+    inputs = flattened(rows, return_flash_attn_kwargs=True, return_position_ids=False)
+    assert_close(model(**inputs).logits, torch.cat([plain(row[None]).logits for row in rows], 1))
+
+
+def test_a_row_that_cannot_be_split_is_refused():
+    model, inputs = adapt(build("LlamaForCausalLM")), flattened(prompts())
+    with pytest.raises(NotImplementedError, match="when it fills a cache"):
+        model(**inputs, cache=transformers.DynamicCache())
+    with pytest.raises(NotImplementedError, match=r"under torch\.func"):
+        torch.func.grad(lambda x: model(**inputs).loss * x)(torch.ones(()))
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="in one graph"):
+        compiled(**inputs)
+    assert_close(compiled(**inputs, use_cache=False).logits, model(**inputs).logits)
+
+
+def test_hidden_states_keep_the_gradient_of_an_input():
+    inputs, results = padded(prompts()), []
+    embedded = torch.randn(*inputs.pop("input_ids").shape, 32, requires_grad=True)
+    warnings.simplefilter("ignore", FallbackWarning)
+    for each in pair("BertModel"):
+        output = each.requires_grad_(False)(
+            inputs_embeds=embedded, output_hidden_states=True, **inputs
+        )
+        results.append(torch.autograd.grad(output.pooler_output.sum(), output.hidden_states[1]))
+    assert_close(*results)
+
+
+def test_a_batch_with_much_padding_gets_a_trial_of_its_own():
+    plain = Backbone(lambda _, x: x + x.size(1) * 2e-4)
+    model = adapt(copy.deepcopy(plain))
+    model(**padded(prompts((100, 99))))
+    inputs = padded(prompts((100, 3)))
+    with pytest.warns(FallbackWarning, match="depends on the padding"):
+        assert_close(model(**inputs)[0], plain(**inputs)[0])

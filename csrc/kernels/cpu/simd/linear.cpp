@@ -2,9 +2,8 @@
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/simd/activations.h"
 #include "kernels/cpu/simd/linear_formats.h"
+#include "kernels/cpu/simd/quantisation.h"
 #include "kernels/cpu/simd/tiles.h"
-
-#include <cmath>
 
 namespace jagged::kernels::cpu::CPU_CAPABILITY {
 namespace {
@@ -14,55 +13,26 @@ constexpr int64_t kWidth = Floats::size();
 constexpr int kRows = kRegisterBytes == 64 ? 12 : 6;
 constexpr int64_t kColumns = 2 * kWidth;
 constexpr int64_t kMostRows = 16 * int64_t{kRows}; // of a chunk
+constexpr int64_t kStreamed = 512; // words, by which a stream of weights is asked for ahead
 constexpr int64_t kChunkBytes = int64_t{256} << 10;
 
 constexpr int weights_in_word(WeightType type) {
   return type == WeightType::Int8 ? 4 : type == WeightType::BFloat16 ? 2 : 1;
 }
 
-// A row of int8 inputs stands for scale * (byte - zero).
-struct Quantisation {
-  float scale, zero, inverse;
-
-  static Quantisation of(const float* row, int64_t depth) {
-    std::array<Floats, 2> low{Floats(0), Floats(0)};
-    std::array<Floats, 2> high = low;
-    std::array<Floats, 2> poison = low; // NaN if any element is not finite
-    const auto visit = [&](int i, const Floats& x) C10_ALWAYS_INLINE_ATTRIBUTE {
-      low[i] = at::vec::clamp_max(low[i], x);
-      high[i] = at::vec::clamp_min(high[i], x);
-      poison[i] = at::vec::fmadd(x, Floats(0), poison[i]);
-    };
-    int64_t k = 0;
-    for (; k + 2 * kWidth <= depth; k += 2 * kWidth) {
-      visit(0, fetch(row + k));
-      visit(1, fetch(row + k + kWidth));
-    }
-    for (; k < depth; k += kWidth) {
-      visit(0, fetch(row + k, std::min(kWidth, depth - k)));
-    }
-    const auto least = [](const Floats& a, const Floats& b) { return at::vec::minimum(a, b); };
-    const auto most = [](const Floats& a, const Floats& b) { return at::vec::maximum(a, b); };
-    const auto lowest = at::vec::vec_reduce_all<float>(least, least(low[0], low[1]));
-    const auto highest =
-        at::vec::vec_reduce_all<float>(most, most(high[0], high[1]) + poison[0] + poison[1]);
-    // 254 steps leave room to round the zero up to a whole one.
-    const float scale = highest / 254 - lowest / 254;
-    const float inverse = scale > 1e-30F ? 1 / scale : 0;
-    return {scale, std::ceil(-lowest * inverse), inverse};
-  }
-};
+// Rounds to the nearest even. The result is the upper half of each word.
+C10_ALWAYS_INLINE Words to_bfloat16(const Floats& x) {
+  const Words bits = as_words(Floats::blendv(x, Floats(NAN), x.isnan()));
+  return bits + Words(0x7FFF) + ((bits >> Words(16)) & Words(1));
+}
 
 template <WeightType kType, class Read>
 C10_ALWAYS_INLINE Words to_words(const Read& read, const Quantisation& quantisation) {
   if constexpr (kType == WeightType::Float32) {
     return as_words(read(0));
   } else if constexpr (kType == WeightType::BFloat16) {
-    const auto rounded = [](const Floats& x) C10_ALWAYS_INLINE_ATTRIBUTE {
-      const Words bits = as_words(Floats::blendv(x, Floats(NAN), x.isnan()));
-      return bits + Words(0x7FFF) + ((bits >> Words(16)) & Words(1));
-    };
-    return ((rounded(read(0)) >> Words(16)) & Words(0xFFFF)) | (rounded(read(1)) & Words(-65536));
+    return ((to_bfloat16(read(0)) >> Words(16)) & Words(0xFFFF)) |
+           (to_bfloat16(read(1)) & Words(-65536));
   } else {
     // Adding 1.5 * 2^23 rounds to an integer, and leaves that in the low bits.
     const Floats shift(12582912.0F + quantisation.zero);
@@ -80,50 +50,71 @@ struct alignas(64) Block {
   std::array<int32_t, kRows * kColumns> words;
 };
 
-// Where a block's results go, and what is added to them.
+// Where a block's results go, and what is done to them first.
 struct Target {
-  const Linear& problem;
   const Projection& projection;
-  const Quantisation* quantisations; // for int8, from the block's first row on
+  Activation activation;
+  const float* other; // shaped as the results, or null
+  bool multiplies;    // by `other`, which is otherwise added
   int64_t row, rows, column;
 };
 
-template <Activation kKind, bool kInt8, bool kPartial>
-void finish_as(const Block& block, const Target& target) {
-  const Projection& projection = target.projection;
-  const int64_t stride = projection.columns;
-  for (int64_t n = 0; n < kColumns && target.column + n < stride; n += kWidth) {
+// Turns sums of products of bytes into floats. The outliers' rows count from `first`.
+void dequantise(Block& block, const Target& target, const Quantisation* quantisations,
+                std::span<const Outlier> outliers, int64_t first) {
+  const int64_t columns = target.projection.columns;
+  for (int64_t n = 0; n < kColumns && target.column + n < columns; n += kWidth) {
     const int64_t column = target.column + n;
-    const int64_t count = kPartial ? std::min(kWidth, stride - column) : kWidth;
-    const Floats bias = projection.bias ? fetch(projection.bias + column, count) : Floats(0);
-    const Floats scale = kInt8 ? fetch(projection.scales + column, count) : Floats(0);
-    const Floats total = kInt8 ? fetch(projection.scales + stride + column, count) : Floats(0);
-    const float* const residual = target.problem.residual;
-    float* const out = projection.out;
-    int64_t at = target.row * stride + column;
+    const int64_t count = std::min(kWidth, columns - column);
+    const Floats scale = fetch(target.projection.scales + column, count);
+    const Floats total = fetch(target.projection.scales + columns + column, count);
+    int32_t* const sums = &block.words[n];
 #pragma GCC unroll 2
-    for (int64_t r = 0, rows = target.rows; r < rows; ++r, at += stride) {
-      const Words sum = Words::loadu(&block.words[r * kColumns + n]);
-      Floats y;
-      if constexpr (kInt8) {
-        const Quantisation& q = target.quantisations[r];
-        y = at::vec::fmadd(Floats(-q.zero), total, at::vec::convert_to_fp_of_same_size<float>(sum));
-        y = at::vec::fmadd(y, scale * Floats(q.scale), bias);
-      } else {
-        y = as_floats(sum) + bias;
-      }
-      y = activate<kKind>(y);
-      store(out + at, residual != nullptr ? y + fetch(residual + at, count) : y, count);
+    for (int64_t r = 0, rows = target.rows; r < rows; ++r) {
+      const Quantisation q = quantisations[r];
+      const Floats sum =
+          at::vec::convert_to_fp_of_same_size<float>(Words::loadu(sums + r * kColumns));
+      as_words(at::vec::fmadd(Floats(-q.zero), total, sum) * (scale * Floats(q.scale)))
+          .store(sums + r * kColumns);
+    }
+    for (const Outlier& outlier : outliers) {
+      int32_t* const sum = sums + (outlier.row - first) * kColumns;
+      __builtin_prefetch(outlier.weights + column + kPanelPair);
+      as_words(at::vec::fmadd(Floats(outlier.value), fetch(outlier.weights + column),
+                              as_floats(Words::loadu(sum))))
+          .store(sum);
     }
   }
 }
 
-template <bool kInt8>
+template <Activation kKind, bool kPartial>
+void finish_as(const Block& block, const Target& target) {
+  const Projection& projection = target.projection;
+  const int64_t stride = projection.columns;
+  const float* const other = target.other;
+  const bool multiplies = target.multiplies;
+  for (int64_t n = 0; n < kColumns && target.column + n < stride; n += kWidth) {
+    const int64_t column = target.column + n;
+    const int64_t count = kPartial ? std::min(kWidth, stride - column) : kWidth;
+    const Floats bias = projection.bias ? fetch(projection.bias + column, count) : Floats(0);
+    float* const out = projection.out;
+    int64_t at = target.row * stride + column;
+#pragma GCC unroll 2
+    for (int64_t r = 0, rows = target.rows; r < rows; ++r, at += stride) {
+      Floats y = activate<kKind>(as_floats(Words::loadu(&block.words[r * kColumns + n])) + bias);
+      if (other != nullptr) {
+        y = multiplies ? y * fetch(other + at, count) : y + fetch(other + at, count);
+      }
+      store(out + at, y, count);
+    }
+  }
+}
+
 void finish(const Block& block, const Target& target) {
   const bool is_partial = target.column + kColumns > target.projection.columns;
   unroll<5>([&](auto i) {
-    if (constexpr auto kKind = static_cast<Activation>(i()); kKind == target.problem.activation) {
-      (is_partial ? finish_as<kKind, kInt8, true> : finish_as<kKind, kInt8, false>)(block, target);
+    if (constexpr auto kKind = static_cast<Activation>(i()); kKind == target.activation) {
+      (is_partial ? finish_as<kKind, true> : finish_as<kKind, false>)(block, target);
     }
   });
 }
@@ -149,6 +140,10 @@ void multiply(const int32_t* inputs, const int32_t* weights, int64_t groups, Loo
     }
 #pragma GCC unroll 2
     for (int64_t word = 0; word < kPanel; ++word, weights += kPanel) {
+      if constexpr (R < kRows / 2) { // So few rows wait for the memory.
+        __builtin_prefetch(weights + kStreamed, 0, 3);
+        __builtin_prefetch(weights + (kWidth == kPanel ? second : 0) + kStreamed, 0, 3);
+      }
       unroll<Format::kSteps>([&](auto step) C10_ALWAYS_INLINE_ATTRIBUTE {
         const Words left = Format::weight_part(Words::loadu(weights), step);
         const Words right = Format::weight_part(Words::loadu(weights + second), step);
@@ -180,13 +175,16 @@ void pack_panels(const Projection& projection, int64_t first, int64_t depth, flo
 
 template <class Format>
 class Worker {
+  static constexpr bool kRounds = std::is_same_v<Format, RoundedFloat32>;
   static constexpr int kInWord = weights_in_word(Format::kType);
   static constexpr bool kInt8 = Format::kType == WeightType::Int8;
   static constexpr int64_t kGroupWords = Format::kSteps * kRows * kPanel;
 
  public:
   explicit Worker(const Linear& problem)
-      : problem_(problem), groups_(ceil_div(problem.depth, kInWord * kPanel)) {}
+      : problem_(problem),
+        groups_(kRounds ? round_up(ceil_div(problem.depth, kPanel), 2)
+                        : ceil_div(problem.depth, kInWord * kPanel)) {}
 
   // As many rows as leave room in the cache for the weights.
   int64_t most_rows() const {
@@ -194,23 +192,46 @@ class Worker {
     return std::clamp(blocks * kRows, kMostRows / 4, kMostRows);
   }
 
-  void load(Range rows) {
+  // Of the threads that share these rows, one `keeps` their norm.
+  void load(Range rows, bool keeps) {
     rows_ = rows;
-    const int64_t padded = round_up(rows.size(), kRows);
-    inputs_ = scratch_.tile(padded / kRows, groups_ * kGroupWords);
-    for (int64_t r = 0; r < padded; ++r) {
-      int32_t* target = inputs_.row(r / kRows) + r % kRows * kPanel;
+    inputs_ = scratch_.tile(ceil_div(rows.size(), int64_t{kRows}), groups_ * kGroupWords);
+    outliers_.clear();
+    outliers_of_ = nullptr;
+    const int64_t depth = problem_.depth;
+    const RowNorm* const norm = problem_.norm;
+    float* const spare = kInt8 || norm != nullptr ? row_.tile(1, depth).data : nullptr;
+    for (int64_t r = 0; r < rows.size(); ++r) {
+      const float* row = problem_.x + (rows.begin + r) * problem_.row_stride;
+      if (norm != nullptr) {
+        float* const out =
+            keeps && norm->out != nullptr ? norm->out + (rows.begin + r) * depth : spare;
+        normalise_row(depth, row, *norm, out);
+        row = out;
+      }
+      if constexpr (kInt8) {
+        RowExtent extent = RowExtent::of(row, depth);
+        if (extent.has_outliers(depth)) {
+          extent = take_outliers(row, depth, extent, r, spare, outliers_);
+          row = spare;
+        }
+        quantisations_[r] = Quantisation::of(extent, Format::kLevels);
+      }
       // A block's spare rows repeat the last one, and their results are dropped.
-      const int64_t row = std::min(rows.begin + r, rows.end - 1);
-      if (r < round_up(rows.size(), kRows / 3)) {
-        pack_row(problem_.x + row * problem_.row_stride, target, quantisations_[r]);
+      for (int64_t i = r; i == r || (r + 1 == rows.size() && i < rows_computed(r + 1)); ++i) {
+        pack_row(row, inputs_.row(i / kRows) + i % kRows * kPanel, quantisations_[r]);
       }
     }
   }
 
   // One pair of panels.
   void run(const Projection& projection, int64_t first) {
-    const int64_t pair_words = groups_ * kPanel * kPanelPair;
+    if (std::exchange(outliers_of_, &projection) != &projection) {
+      for (Outlier& outlier : outliers_) {
+        outlier.weights = projection.exact->of_input(outlier.input);
+      }
+    }
+    const int64_t pair_words = groups_ * kPanel * kPanelPair / (kRounds ? 2 : 1); // as stored
     const auto* stored = static_cast<const int32_t*>(projection.weights);
     const int64_t blocks = ceil_div(rows_.size(), int64_t{kRows}) * (kPanelPair / kColumns);
     const bool is_packed = projection.column_stride == 0;
@@ -222,12 +243,18 @@ class Worker {
             ? 0
             : ceil_div(kPanel, blocks),
         projection.column_stride == 1 ? projection.depth_stride : kPanelPair};
+    weights = kRounds ? widened(weights) : weights;
     for (int64_t n = 0; n < kPanelPair && first + n < projection.columns; n += kColumns) {
-      sweep(projection, first + n, weights + n / kPanel * pair_words / 2 + n % kPanel, ahead);
+      sweep(projection, first + n, weights + n / kPanel * groups_ * kPanel * kPanel + n % kPanel,
+            ahead);
     }
   }
 
  private:
+  static int64_t rows_computed(int64_t rows) {
+    return rows % kRows == 1 ? rows : round_up(rows, kRows / 3);
+  }
+
   const int32_t* pack_pair(const Projection& projection, int64_t first) {
     const int64_t depth = problem_.depth;
     const Tile<float> panels = weights_.tile(2, groups_ * kPanel * kPanel);
@@ -235,8 +262,23 @@ class Worker {
     return reinterpret_cast<const int32_t*>(panels.data);
   }
 
+  // A pair of bfloat16 panels as float32 ones.
+  const int32_t* widened(const int32_t* pair) {
+    constexpr int64_t kGroup = kPanel * kPanel;
+    float* const wide = weights_.tile(2, groups_ * kGroup).data;
+    for (int64_t i = 0; i < groups_ * kGroup; i += kWidth) {
+      unroll<2>([&](auto step) C10_ALWAYS_INLINE_ATTRIBUTE {
+        as_floats(WidenedBFloat16::weight_part(Words::loadu(pair + i), step))
+            .store(wide + i + (i / kGroup + step) * kGroup);
+      });
+    }
+    return reinterpret_cast<const int32_t*>(wide);
+  }
+
   void sweep(const Projection& projection, int64_t column, const int32_t* weights,
              Lookahead& ahead) {
+    const bool is_factor = problem_.is_gated && &projection != problem_.projections.data();
+    auto outliers = outliers_.cbegin();
     for (int64_t b = 0; b * kRows < rows_.size();
          ++b, ahead.next += ahead.pairs * groups_ * ahead.stride) {
       const int64_t row = rows_.begin + b * kRows;
@@ -244,12 +286,25 @@ class Worker {
       for (int64_t r = 0; r < rows; ++r) {
         request((row + r) * projection.columns + column, projection.out);
       }
-      unroll<3>([&](auto i) {
-        if (ceil_div(rows, int64_t{kRows / 3}) == i + 1) {
-          multiply<Format, (i + 1) * kRows / 3>(inputs_.row(b), weights, groups_, ahead, block_);
+      unroll<4>([&](auto i) {
+        if (constexpr int kCount = std::max(i * kRows / 3, 1); rows_computed(rows) == kCount) {
+          multiply<Format, kCount>(inputs_.row(b), weights, groups_, ahead, block_);
         }
       });
-      finish<kInt8>(block_, {problem_, projection, &quantisations_[b * kRows], row, rows, column});
+      const Target target{projection,
+                          is_factor ? Activation::None : problem_.activation,
+                          is_factor ? projection.out : problem_.residual,
+                          is_factor,
+                          row,
+                          rows,
+                          column};
+      if constexpr (kInt8) {
+        const auto first = outliers;
+        outliers = std::find_if(first, outliers_.cend(),
+                                [&](const Outlier& x) { return x.row >= (b + 1) * kRows; });
+        dequantise(block_, target, &quantisations_[b * kRows], {first, outliers}, b * kRows);
+      }
+      finish(block_, target);
     }
   }
 
@@ -262,10 +317,8 @@ class Worker {
     }
   }
 
-  void pack_row(const float* row, int32_t* target, Quantisation& kept) const {
+  void pack_row(const float* row, int32_t* target, Quantisation quantisation) const {
     const int64_t depth = problem_.depth;
-    const Quantisation quantisation = kInt8 ? Quantisation::of(row, depth) : Quantisation{};
-    kept = quantisation;
     const auto pack_group = [&](int64_t group, auto is_whole) C10_ALWAYS_INLINE_ATTRIBUTE {
       for (int64_t lane = 0; lane < kPanel; lane += kWidth) {
         const auto read = [&](int g) C10_ALWAYS_INLINE_ATTRIBUTE {
@@ -274,7 +327,8 @@ class Worker {
                  : k < depth ? fetch(row + k, std::min(kWidth, depth - k))
                              : Floats(0);
         };
-        const Words words = to_words<Format::kType>(read, quantisation);
+        const Words words = kRounds ? to_bfloat16(read(0)) & Words(-65536)
+                                    : to_words<Format::kType>(read, quantisation);
         unroll<Format::kSteps>([&](auto step) C10_ALWAYS_INLINE_ATTRIBUTE {
           Format::input_part(words, step)
               .store(target + group * kGroupWords + step * kRows * kPanel + lane);
@@ -285,8 +339,8 @@ class Worker {
     for (int64_t group = 0; group < whole; ++group) {
       pack_group(group, std::true_type{});
     }
-    if (whole < groups_) {
-      pack_group(whole, std::false_type{});
+    for (int64_t group = whole; group < groups_; ++group) {
+      pack_group(group, std::false_type{});
     }
   }
 
@@ -294,16 +348,18 @@ class Worker {
   const int64_t groups_;
   Range rows_{};
   Scratch<int32_t> scratch_;
-  Scratch<float> weights_;
+  Scratch<float> weights_, row_;
   Tile<int32_t> inputs_{};
-  std::array<Quantisation, kMostRows> quantisations_;
+  std::array<Quantisation, kMostRows> quantisations_{};
+  std::vector<Outlier> outliers_;
+  const Projection* outliers_of_ = nullptr; // whose weights they point to
   Block block_;
 };
 
 template <class Format>
 void run(const Linear& problem) {
   int64_t strips = 0; // pairs of panels, of all the projections
-  for (const Projection& projection : problem.projections) {
+  for (const Projection& projection : problem.projections.subspan(problem.is_gated ? 1 : 0)) {
     strips += ceil_div(projection.columns, kPanelPair);
   }
   const int64_t blocks = ceil_div(problem.rows, int64_t{kRows});
@@ -319,15 +375,19 @@ void run(const Linear& problem) {
     Worker<Format> worker(problem);
     int64_t loaded = -1;
     tasks.drain(thread, [&](int64_t task) {
-      if (const int64_t chunk = task / strips; std::exchange(loaded, chunk) != chunk) {
-        worker.load({first_row(chunk), first_row(chunk + 1)});
-      }
       int64_t strip = task % strips;
+      if (const int64_t chunk = task / strips;
+          std::exchange(loaded, chunk) != chunk || strip == 0) {
+        worker.load({first_row(chunk), first_row(chunk + 1)}, strip == 0);
+      }
       const Projection* projection = problem.projections.data();
       for (; strip * kPanelPair >= projection->columns; ++projection) {
         strip -= ceil_div(projection->columns, kPanelPair);
       }
       worker.run(*projection, strip * kPanelPair);
+      if (problem.is_gated) {
+        worker.run(projection[1], strip * kPanelPair);
+      }
     });
   });
 }
@@ -366,14 +426,14 @@ void linear(const Linear& problem) {
     case WeightType::Float32:
       return run_floats(problem);
     case WeightType::BFloat16:
-      return run<WidenedBFloat16>(problem);
+      return problem.rows > kRows ? run<RoundedFloat32>(problem) : run<WidenedBFloat16>(problem);
     case WeightType::Int8:
-      return run<WidenedInt8>(problem);
+      return run<PlainInt8>(problem);
   }
 }
 
 } // namespace
 
-extern constinit const LinearKernels kLinearKernels{linear};
+extern constinit const LinearKernels kLinearKernels{linear, row_norm, rotary};
 
 } // namespace jagged::kernels::cpu::CPU_CAPABILITY

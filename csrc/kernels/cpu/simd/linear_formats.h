@@ -40,32 +40,38 @@ struct WidenedBFloat16 : Float32 {
   }
 };
 
-// Inputs are unsigned bytes, and weights signed ones.
-struct WidenedInt8 {
-  static constexpr WeightType kType = WeightType::Int8;
+// bfloat16 for many rows, where it pays to widen each weight only once.
+struct RoundedFloat32 : Float32 {};
+
+// Inputs are unsigned bytes up to kLevels + 1, and weights signed ones.
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
-  // As 16-bit numbers, since the instruction for bytes would saturate at a sum of two products.
-  static constexpr int kSteps = 2;
-  static C10_ALWAYS_INLINE Words input_part(const Words& word, int step) {
-    return (word >> Words(8 * step)) & Words(0x00FF00FF);
-  }
-  static C10_ALWAYS_INLINE Words weight_part(const Words& word, int step) {
+// The instruction adds two products in 16 bits. With inputs of 7 bits, that sum cannot saturate.
+struct PlainInt8 : Float32 {
+  static constexpr WeightType kType = WeightType::Int8;
+  static constexpr float kLevels = 126;
 #ifdef CPU_CAPABILITY_AVX512
-    return _mm512_srai_epi16(_mm512_slli_epi16(word, 8 - 8 * step), 8);
+  using Register = __m512i;
 #else
-    return _mm256_srai_epi16(_mm256_slli_epi16(word, 8 - 8 * step), 8);
+  using Register = __m256i;
 #endif
+  // As assembly, since the compiler would keep the ones in a register and spill a sum for them.
+  static C10_ALWAYS_INLINE Words add(Register sum, Register input, Register weight) {
+    alignas(64) static constexpr std::array<int16_t, 32> kOnes = [] {
+      std::array<int16_t, 32> ones{};
+      ones.fill(1);
+      return ones;
+    }();
+    Register pairs;
+    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(pairs)
+        : "v"(input), "v"(weight), "m"(kOnes));
+    return sum;
   }
-  static C10_ALWAYS_INLINE Words add(const Words& sum, const Words& input, const Words& weight) {
-#ifdef CPU_CAPABILITY_AVX512
-    __m512i total = sum + Words(_mm512_madd_epi16(input, weight));
+};
 #else
-    __m256i total = sum + Words(_mm256_madd_epi16(input, weight));
-#endif
-    asm("" : "+v"(total)); // keeps the compiler from regrouping the sums, which would spill them
-    return total;
-  }
-#else
+struct PlainInt8 {
+  static constexpr WeightType kType = WeightType::Int8;
+  static constexpr float kLevels = 254;
   static constexpr int kSteps = 4;
   static C10_ALWAYS_INLINE Words input_part(const Words& word, int step) {
     return (word >> Words(8 * step)) & Words(0xFF);
@@ -76,8 +82,8 @@ struct WidenedInt8 {
   static C10_ALWAYS_INLINE Words add(const Words& sum, const Words& input, const Words& weight) {
     return sum + input * weight;
   }
-#endif
 };
+#endif
 
 #ifdef CPU_CAPABILITY_AVX512
 // Not every CPU with AVX-512 has these two instructions. As assembly they need no compiler flag,
@@ -93,6 +99,7 @@ struct DotBFloat16 : Float32 {
 
 struct DotInt8 : Float32 {
   static constexpr WeightType kType = WeightType::Int8;
+  static constexpr float kLevels = 254;
   static bool is_available() { return __builtin_cpu_supports("avx512vnni"); }
   static C10_ALWAYS_INLINE Words add(__m512i sum, __m512i input, __m512i weight) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(input), "v"(weight));

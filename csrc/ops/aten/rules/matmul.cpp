@@ -197,6 +197,11 @@ Results linear(Call& call) {
                        : at::linear(input.values, call.tensor(1), added),
                    input.structure});
     }
+    if (const Jagged input = unwrap(x);
+        linear_kernel_will_pay(input.values, call.tensor(1), bias)) {
+      const OptionalTensor added = bias.defined() ? OptionalTensor(bias) : std::nullopt;
+      return wrap({prim::linear(input.values, call.tensor(1), added), input.structure});
+    }
     if (!x.is_cpu() || !bias.defined() || bias.dim() != 1 ||
         bias.scalar_type() != x.scalar_type() || x.itemsize() < 4) {
       return on_values(call, 1);

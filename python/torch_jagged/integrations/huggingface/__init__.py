@@ -13,14 +13,21 @@ from . import patches
 from .forward import _Forward
 from .generate import Generate
 from .linear_layers import remove_hooks
-from .methods import Method, Replicate
+from .methods import Method, PaddingWarning, Replicate
 from .scores import TransitionScores
 from .speech import SpecAugment
 
 __all__ = ["adapt", "restore"]
 
 _Model = TypeVar("_Model")
-_METHODS: tuple[type[Method], ...] = (_Forward, Generate, TransitionScores, SpecAugment, Replicate)
+_METHODS: tuple[type[Method], ...] = (
+    _Forward,
+    Generate,
+    TransitionScores,
+    SpecAugment,
+    PaddingWarning,
+    Replicate,
+)
 
 
 def _models_in(op: str, holder: Any) -> list[PreTrainedModel]:

@@ -32,7 +32,7 @@ def _rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """(batch, j, ...) as the primitive takes it, and the offsets."""
     if x.is_nested:
         return parts_of("adapt", x)
-    return x.flatten(0, 1), torch.arange(len(x) + 1, device=x.device) * x.size(1)
+    return x.flatten(0, 1), torch.arange(x.size(0) + 1, device=x.device) * x.size(1)
 
 
 def _is_cache(x: Tensor) -> bool:
@@ -67,7 +67,7 @@ def _in_band(query: Tensor, key: Any, value: Any, marks: Any = None, **options: 
     )
     if query.is_nested:
         return _ops._from_values(mixed, offsets, None, 1, None, None)
-    return mixed.unflatten(0, (len(query), -1))
+    return mixed.unflatten(0, (query.size(0), -1))
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Tensor | None:
@@ -77,7 +77,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any)
     if isinstance(mask, Band):
         is_simple = mask.left is None and mask.keys is None and not has_extras
         if not is_simple and bias is None:
-            reach = {"window_left": mask.left, "window_right": mask.right or None}
+            reach: dict[str, Any] = {"window_left": mask.left, "window_right": mask.right or None}
             attend = functools.partial(_in_band, causal=mask.right == 0, **reach, **options)
             marks = () if mask.keys is None else (mask.keys,)
             return on_whole_batch(attend, query, key, value, *marks)

@@ -14,6 +14,7 @@ from ..._scope.call import Call, Refusals
 from ..._scope.traced import run_traced
 from ..._tensor.internals import tree_flatten
 from ..._tensor.tensor import JaggedTensor
+from ..._tensor.tracing import is_traced
 from ..._tensor.validate import parts_of
 from .caches import layers_in, map_caches, new_like, opened, sealed
 from .context import Setting, current
@@ -74,7 +75,7 @@ class _OneSequence:
             output[name] = tuple(x[None] if _has_rows(x) else x for x in output[name])
         output = map_caches(sealed if current.is_padded else None, output)
         # A traced scope does not look into objects for its tensors.
-        layers = layers_in(output) if torch.compiler.is_compiling() else []
+        layers = layers_in(output) if is_traced() else []
         cached = [{k: x for k, x in vars(y).items() if isinstance(x, Tensor)} for y in layers]
         return output, tuple(flat), cached
 

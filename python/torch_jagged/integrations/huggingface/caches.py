@@ -58,19 +58,19 @@ class _Scalar:
 
 
 def sealed(cache: Cache) -> Cache:
-    for attributes in map(vars, layers_of(cache)):
-        for name, x in attributes.items():
+    for layer in layers_of(cache):
+        for name, x in vars(layer).items():
             if isinstance(x, Tensor) and x.dim() == 0:
-                attributes[name] = _Scalar(x)
+                setattr(layer, name, _Scalar(x))
     return cache
 
 
 def opened(cache: Cache) -> Cache:
     """Outside a scope, the first sequence speaks for all."""
-    for attributes in map(vars, layers_of(cache)):
-        for name, x in attributes.items():
+    for layer in layers_of(cache):
+        for name, x in vars(layer).items():
             if isinstance(x, _Scalar):
-                attributes[name] = x.rows[0].clone()
+                setattr(layer, name, x.rows[0].clone())
     return cache
 
 

@@ -16,6 +16,7 @@ class _Current(threading.local):
         self.is_trial = False
         self.is_in_backbone = False  # so in a scope, or in its loop
         self.takes_bands = False  # The model hands its masks to an attention function.
+        self.row_offsets: Tensor | None = None  # of the packed row that a head was given
         self.real_rows: Any = None  # see linear_layers.py
         self.full_masks: tuple[Tensor, ...] = ()  # known to hold only ones
 

@@ -11,6 +11,7 @@ Given = dict[str, Any]  # the arguments of a call that are not None, by name
 
 IGNORED_LABEL = -100
 MASK = "attention_mask"
+IMPLEMENTATION = "_attn_implementation"  # the config's attribute
 # The arguments that may hold each stream's tokens, by the prefix that the stream's names have.
 TOKENS = {
     "": ("input_ids", "inputs_embeds"),

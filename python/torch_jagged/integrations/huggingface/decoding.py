@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, StopStringCriteria
+from transformers import LogitsProcessorList, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from ..._scope.call import FINAL, Refusals
@@ -82,7 +82,7 @@ class Decoding:
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
-        generation_config: GenerationConfig,
+        generation_config: Any,
         **arguments: Any,
     ) -> Any:
         config, ids, is_jagged = generation_config, input_ids, self.request.ids.is_nested
@@ -92,7 +92,7 @@ class Decoding:
             arguments[MASK], mask = mask, torch.ones_like(ids, dtype=torch.bool)
         rules = [*logits_processor, *stopping_criteria]
         rules = without_padding(self.request, rules, config, copies) if is_jagged else rules
-        process = LogitsProcessorList(rules[: len(logits_processor)])
+        process: Any = LogitsProcessorList(rules[: len(logits_processor)])
         criteria = rules[len(logits_processor) :]
         # With no stop token, the rows of a padded result go on after their end.
         pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)

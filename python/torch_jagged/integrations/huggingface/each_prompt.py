@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache
 
 from .decoding import join_rows
+from .logits_rules import at_own_rows
 from .request import Request
 
 
@@ -63,6 +64,9 @@ def generate_for_each(request: Request) -> Any:
     outputs, rows = [], []
     for i in range(len(request.ids)):
         ids, options = request.of_prompts([i])
+        for name in options.keys() & {"logits_processor", "stopping_criteria"}:
+            rules = (at_own_rows(rule, i, len(request.ids)) for rule in options[name] or ())
+            options[name] = type(options[name] or [])(rules)
         outputs.append(output := request.own(ids, **options))
         sequences = output if isinstance(output, Tensor) else output.sequences
         start = options.get("decoder_input_ids", ids[:, :1])

@@ -14,13 +14,12 @@ from ..._tensor.validate import parts_of
 from .context import current
 
 
-def _on_rows(experts: Callable[..., Tensor], first: Tensor, *others: Tensor) -> Tensor:
+def _on_rows(experts: Callable[..., Tensor], first: Tensor, *others: Tensor) -> Any:
     if not first.is_nested:
         return experts(*(x.flatten(0, 1) for x in (first, *others))).unflatten(0, first.shape[:2])
     rows, offsets = parts_of("adapt", first)
     mixed = experts(rows, *(parts_of("adapt", x).values for x in others))
-    result: Tensor = torch.ops.jagged._from_values(mixed, offsets, None, 1, None, None)
-    return result
+    return torch.ops.jagged._from_values(mixed, offsets, None, 1, None, None)
 
 
 def _mix(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:

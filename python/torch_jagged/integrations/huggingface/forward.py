@@ -12,12 +12,13 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from ... import _C
+from ..._freeze.plans import plans_of
 from ..._patches import catch_sizes
 from ..._scope.call import FINAL
 from ..._scope.modules import is_transformed
 from ..._tensor.internals import tree_flatten
 from ..._tensor.tensor import JaggedTensor
-from ..._tensor.tracing import needs_one_graph
+from ..._tensor.tracing import is_traced, needs_one_graph
 from . import packed_rows
 from .backbone import run_backbone
 from .caches import map_caches
@@ -41,7 +42,8 @@ def is_sharded(model: nn.Module) -> bool:
     )
 
 
-@torch.compiler.assume_constant_result  # Dynamo then runs it while it traces.
+# Dynamo then runs it while it traces.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _catch_sizes() -> None:
     catch_sizes()
 
@@ -77,11 +79,18 @@ class _Forward(Method):
         given, unset = self._by_name(args, kwargs)
         if _has_jagged(given):
             return (self.jagged if is_compiling else self._jagged_eagerly)(given, unset)
-        if current.is_in_head or needs_one_graph():
+        if current.is_in_head:
+            return self.own(*args, **kwargs)
+        if needs_one_graph():
+            packed_rows.refuse_in_graph(self.model, self.parameters, given)
             return self.own(*args, **kwargs)
         if packed_rows.may_be_packed(given) and (offsets := self._samples(given)) is not None:
             return self._packed_row(given, unset, offsets)
-        if not any(name in given for name in _MASKS):
+        masks = [given[name] for name in _MASKS if name in given]
+        if given and (plans := plans_of(self.model)) and all(map(_is_full, masks)):
+            own = functools.partial(self.unpadded, given, unset, bool(masks))
+            return plans.run(self.model, _unpadded, (given, unset), own)
+        if not masks:
             return self.own(*args, **kwargs)
         return (self._between_graphs if is_compiling else self._padded)(given, unset)
 
@@ -100,6 +109,14 @@ class _Forward(Method):
         _catch_sizes()
         if not current.is_padded and not current.is_in_head:
             _check_jagged(given)
+        if plans := plans_of(self.model):
+            setting: Given = {"is_padded": current.is_padded, "is_in_head": current.is_in_head}
+            setting["full_masks"] = _full(given)
+            own = functools.partial(self.by_own_code, given, unset)
+            return plans.run(self.model, _jagged, (given, unset, setting), own)
+        return self.by_own_code(given, unset)
+
+    def by_own_code(self, given: Given, unset: Given) -> Any:
         unset = {name: None for name in unset if name not in given}
 
         def own(**arguments: Any) -> Any:
@@ -111,11 +128,7 @@ class _Forward(Method):
         # Where a loss is computed beside the layers, the scope would give one for each sequence.
         if not is_head(self.model, self.parameters) and not asks_for_loss(self.parameters, given):
             return in_scope()
-        if (
-            torch.compiler.is_compiling()
-            or current.is_padded
-            or asks_for_loss(self.parameters, given)
-        ):
+        if is_traced() or current.is_padded or asks_for_loss(self.parameters, given):
             return self._as_head(own, given)
         return self._as_head_if_it_can(own, given, in_scope)
 
@@ -147,16 +160,13 @@ class _Forward(Method):
 
     @_eager  # type: ignore[untyped-decorator]
     def _samples(self, given: Given) -> Tensor | None:
-        """A head gets the row as it is, which has no padding, and so gives the row's loss."""
-        if (
-            is_transformed()
-            or is_head(self.model, self.parameters)
-            or asks_for_loss(self.parameters, given)
-        ):
-            return None
-        return packed_rows.offsets_in(self.model, self.parameters, given)
+        return packed_rows.samples_in(self.model, self.parameters, given)
 
     def _packed_row(self, given: Given, unset: Given, offsets: Tensor) -> Any:
+        # A head gets the row as it is, which has no padding, and so gives the row's loss.
+        if is_head(self.model, self.parameters):
+            with Setting(row_offsets=offsets):
+                return self.own(**unset, **given)
         samples = _eager(packed_rows.as_jagged)(given, offsets)
         if samples.get("use_cache"):  # which a head may pass on from its config
             del samples["use_cache"]
@@ -169,6 +179,9 @@ class _Forward(Method):
         with Setting(is_inside=True):
             return self.own(**unset, **given)
 
+    def unpadded(self, given: Given, unset: Given, has_masks: bool) -> Any:
+        return self.as_before(given, unset) if has_masks else self.own(**unset, **given)
+
     def _router(self, given: Given, unset: Given) -> Router | None:
         """None if the call has no padding to skip, or must keep it."""
         if is_transformed():
@@ -177,6 +190,8 @@ class _Forward(Method):
             cause = "a CUDA graph is being captured"
         elif not (call := PaddedCall(self.model, self.parameters, given)).masked:
             cause = f"its {MASK} covers pairs of tokens" if call.has_pair_mask else None
+        elif call.has_padding and not call.streams:  # There is nothing to skip.
+            cause = None
         elif is_sharded(self.model):
             cause = "its weights are sharded over several ranks"
         elif not (cause := call.obstacle()):
@@ -221,8 +236,24 @@ class _Forward(Method):
 
 def _full(given: Given) -> tuple[Tensor, ...]:
     """The jagged masks that hold only ones, which a graph could not find out."""
-    masks = (given.get(name) for name in _MASKS)
+    masks = (given[name] for name in _MASKS if name in given)
     return tuple(x for x in masks if isinstance(x, JaggedTensor) and x.eq(1).all())
+
+
+def _jagged(model: Any, given: Given, unset: Given, setting: Given) -> Any:
+    with Setting(**setting):
+        return _Forward.of(model).by_own_code(given, unset)
+
+
+def _is_full(mask: Any) -> bool:
+    return type(mask) is Tensor and mask.dim() == 2 and bool(mask.eq(1).all())
+
+
+def _unpadded(model: Any, given: Given, unset: Given) -> Any:
+    """A plan knows that these masks are full, and so needs none for its attention."""
+    masks = {name: torch.ones_like(given[name]) for name in _MASKS if name in given}
+    with Setting(is_in_backbone=True):
+        return _Forward.of(model).unpadded(given | masks, unset, bool(masks))
 
 
 def _check_jagged(given: Given) -> None:

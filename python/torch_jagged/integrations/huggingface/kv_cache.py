@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from ... import _C
-from ..._tensor.size import RaggedSize
+from ..._tensor.tracing import is_traced
 from ..._tensor.validate import offsets_of, parts_of
 
 _FIRST_ROOM = 64  # new tokens for each sequence; it doubles whenever it runs out
@@ -21,10 +21,22 @@ def _ranges(starts: Tensor, lengths: Tensor) -> Tensor:
     return shifts + torch.arange(len(shifts), device="cpu")
 
 
+class Rows(NamedTuple):
+    """What one step needs of the store, for some of its sequences."""
+
+    windows: list[int | None]
+    buffers: list[list[Tensor]]
+    is_first_step: bool
+    starts: Tensor
+    lengths: Tensor
+    slots: Tensor  # of the step's tokens
+    extent: Tensor  # As long as a buffer. A plan takes sizes only from tensors.
+
+
 class Store:
     """Its vectors have an entry for each unfinished sequence, on the CPU."""
 
-    def __init__(self, like: DynamicCache, lengths: list[int], most_new: int) -> None:
+    def __init__(self, like: Any, lengths: list[int], most_new: int) -> None:
         self.windows: list[int | None] = [
             layer.sliding_window if layer.is_sliding else None for layer in like.layers
         ]
@@ -52,6 +64,12 @@ class Store:
                 for old in pair
             ]
 
+    def rows(self, which: Tensor | slice) -> Rows:
+        starts, lengths, is_first = self.starts[which], self.lengths[which], self.is_first_step
+        slots = _ranges(starts, lengths) if is_first else starts + lengths - 1
+        extent = starts.new_empty(self.size, dtype=torch.bool)
+        return Rows(self.windows, self.buffers, is_first, starts, lengths, slots, extent)
+
     def keep(self, which: Tensor) -> None:
         self.starts, self.lengths = self.starts[which], self.lengths[which]
 
@@ -64,17 +82,22 @@ class Store:
 class _Reach:
     """The keys that a layer gives in one step: all, or as many of the last as its window holds."""
 
-    def __init__(self, cache: "StepCache", window: int | None) -> None:
-        counts = cache.lengths if window is None else cache.lengths.clamp(max=window)
-        starts = cache.starts + cache.lengths - counts
-        self.counts, self.offsets = (
-            counts,
-            torch.cat([starts, starts.new_tensor([cache.store.size])]),
-        )
-        self.span = slice(int(starts[0]), int(starts[0] + counts[0]))
-        self.past, self.kept, self.dropped = (
-            cache.as_size(x) for x in (cache.lengths - 1, counts - 1, cache.lengths - counts)
-        )
+    def __init__(self, rows: Rows, window: int | None, is_hidden: bool) -> None:
+        self.count: Any
+        self.counts = rows.lengths if window is None else rows.lengths.clamp(max=window)
+        starts = rows.starts if window is None else rows.starts + rows.lengths - self.counts
+        self.offsets = torch.cat([starts, starts.new_full((1,), rows.extent.size(0))])
+        if is_hidden:
+            count = self.view(rows.extent).size(1)
+            length = count if window is None else _Reach(rows, None, True).count
+        else:
+            length, count = int(rows.lengths[0]), int(self.counts[0])
+            self.span = slice(int(starts[0]), int(starts[0]) + count)
+        is_whole = window is None or (not is_traced() and torch.equal(rows.lengths, self.counts))
+        self.past, self.count, self.dropped = length - 1, count, 0 if is_whole else length - count
+
+    def view(self, buffer: Tensor) -> Any:
+        return _C.assemble(buffer, [self.offsets, self.counts], 1, 0, 0)
 
 
 class StepCache(DynamicCache):
@@ -83,24 +106,17 @@ class StepCache(DynamicCache):
     A run that starts again writes the same rows again.
     """
 
-    def __init__(self, store: Store, sequences: Tensor) -> None:
+    def __init__(self, rows: Rows, is_hidden: bool) -> None:
         super().__init__()
-        self.store, self.is_hidden = store, sequences.is_nested
-        shown = _C.show(sequences)
+        self.rows, self.is_hidden = rows, is_hidden
         with _C.Outside():
-            self.starts, self.lengths = store.starts[shown], store.lengths[shown]
-            is_first = store.is_first_step
-            last = self.starts + self.lengths - 1
-            self.slots = _ranges(self.starts, self.lengths) if is_first else last
-            reaches = {} if is_first else {n: _Reach(self, n) for n in set(store.windows)}
+            windows = () if rows.is_first_step else set(rows.windows)
+            reaches = {window: _Reach(rows, window, is_hidden) for window in windows}
         self.layer_class_to_replicate = None
         self.layers: list[Any] = [
             _Layer(self, buffers, window, reaches.get(window) if buffers else None)
-            for buffers, window in zip(store.buffers, store.windows, strict=True)
+            for buffers, window in zip(rows.buffers, rows.windows, strict=True)
         ]
-
-    def as_size(self, counts: Tensor) -> Any:
-        return RaggedSize.of(counts) if self.is_hidden and counts.any() else int(counts[0])
 
     def extend(
         self, buffers: list[Tensor], new: tuple[Tensor, Tensor], reach: _Reach | None
@@ -112,16 +128,15 @@ class StepCache(DynamicCache):
         with _C.Outside():
             tokens = (x.transpose(1, 2) for x in shown)
             rows = [parts_of("generate", x)[0] if x.is_nested else x.flatten(0, 1) for x in tokens]
-            if not buffers and self.store.is_first_step:
-                buffers += (x.new_empty(self.store.size, *x.shape[1:]) for x in rows)
+            if not buffers and self.rows.is_first_step:
+                buffers += (x.new_empty(self.rows.extent.size(0), *x.shape[1:]) for x in rows)
             for buffer, x in zip(buffers, rows, strict=True):
-                buffer.index_copy_(0, self.slots.to(buffer.device), x)
+                buffer.index_copy_(0, self.rows.slots.to(buffer.device), x)
             if reach is None:
                 return new
             if not self.is_hidden:
                 return [buffer[None, reach.span].transpose(1, 2) for buffer in buffers]
-            views = [_C.assemble(x, [reach.offsets, reach.counts], 1, 0, 0) for x in buffers]
-            views = [x.transpose(1, 2) for x in views]
+            views = [reach.view(x).transpose(1, 2) for x in buffers]
         return [_C.hide(x, True) for x in views]
 
 
@@ -152,4 +167,8 @@ class _Layer(DynamicLayer):
             raise NotImplementedError("it makes a mask after it has extended its cache")
         if self.reach is None:
             return query_length, 0
-        return self.reach.kept + query_length, self.reach.dropped
+        is_one = type(query_length) is int and query_length == 1
+        return (
+            self.reach.count if is_one else self.reach.count - 1 + query_length,
+            self.reach.dropped,
+        )

@@ -19,7 +19,7 @@ from .padded import PaddedCall
 
 def _stamp(model: PreTrainedModel) -> Hashable:
     weights = tuple((id(x), x.is_inference() or version_of(x)) for x in model.parameters())
-    return weights, model.training
+    return weights
 
 
 class _Late:
@@ -47,7 +47,7 @@ class _Late:
 
 
 @functools.cache
-def _late_class(kind: type) -> type:
+def _late_class(kind: Any) -> type:
     return type(kind.__name__, (kind, _Late), {})
 
 
@@ -61,12 +61,13 @@ def late_cache(like: Cache, call: PaddedCall, run: Callable[[dict[str, Any]], An
     def compute() -> Cache:
         if _stamp(model) != stamp:
             raise RuntimeError(
-                "adapt: this cache is computed when it is first read, but the model's weights or "
-                "mode have changed since its call. To get it at once, pass an empty cache to the call"
+                "adapt: this cache is computed when it is first read, but the model's weights "
+                "have changed since its call. To get it at once, pass an empty cache"
             )
         with torch.set_grad_enabled(records), torch.autocast(device, *casts):
             return next(x for x in tree_flatten(run(given))[0] if isinstance(x, Cache))
 
-    cache: Cache = object.__new__(_late_class(type(like)))
+    kind: Any = type(like)
+    cache: Cache = object.__new__(_late_class(kind))
     vars(cache).update(names=set(vars(like)), compute=compute)
     return cache

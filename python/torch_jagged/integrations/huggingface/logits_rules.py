@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 from transformers import GenerationConfig
 
+from ..._tensor.internals import tree_map_only
 from .request import Request, Unserved
 
 _BLIND_TO_PADDING = tuple(
@@ -73,6 +74,25 @@ class _ByLength:
             for rows, padding, rule in self.groups
         ]
         return torch.cat(parts)[self.order]
+
+
+def at_own_rows(rule: Any, prompt: int, count: int) -> Any:
+    """A rule of the caller's, for one prompt alone. It may know rows by their numbers.
+
+    So it gets a batch as large as the whole one, in which every prompt is this one.
+    """
+    if type(rule) in (*_BLIND_TO_PADDING, *_KNOW_NO_ROWS):
+        return rule
+
+    def repeated(x: Any) -> Any:
+        return tree_map_only(Tensor, lambda rows: rows.repeat(count, 1), x)
+
+    def on_batch(input_ids: Tensor, scores: Any) -> Any:
+        result, rows = rule(repeated(input_ids), repeated(scores)), len(input_ids)
+        has_rows = isinstance(result, Tensor) and result.dim() > 0
+        return result[prompt * rows : (prompt + 1) * rows] if has_rows else result
+
+    return on_batch
 
 
 def _only_rules(

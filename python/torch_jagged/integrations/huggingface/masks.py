@@ -16,6 +16,7 @@ from ... import _C
 from ..._scope.traced import is_in_scope
 from ..._tensor.internals import tree_map_only
 from ..._tensor.tensor import JaggedTensor
+from ..._tensor.tracing import recording
 from .context import current
 
 _NO_SKIP = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
@@ -69,6 +70,9 @@ for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHERS):
 def _holds_for_all(test: Callable[[Tensor], Tensor], mask: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return False
+    if recorder := recording.get():  # Both tests hold for a mask of ones.
+        is_jagged = type(mask) is JaggedTensor
+        return bool(recorder.holds_only_ones(_C.stored_values(mask) if is_jagged else mask))
     if type(mask) is not JaggedTensor:
         return bool(test(mask).all())
     shown = _C.show(mask)
@@ -104,7 +108,8 @@ def is_always(size: Any, number: int) -> bool:
 
 def _make_mask(original: Callable[..., Any], **options: Any) -> Any:
     make = functools.partial(original, **options | _NO_SKIP)
-    reach, mask = _reach(options), options.get("attention_mask")
+    reach = _reach(options)
+    mask: Any = options.get("attention_mask")
     if reach is None:
         return make()
     left, right = reach

@@ -79,6 +79,13 @@ class Method:
         vars(twin).update(vars(self), model=model)
         return twin
 
+    def for_twin(self, twin_of: Callable[[Any], Any]) -> Any:
+        """The same method for a copy of the model, given what finds the copy of each object."""
+        method = self.for_model(twin_of(self.model))
+        if method is not self:
+            method.previous = twin_of(self.previous)
+        return method
+
     def warn(self, shortfall: str, cause: str) -> None:
         subject = type(self.model).__name__ + ("" if self.name == "forward" else f".{self.name}")
         message = f"adapt: {subject} {shortfall}, because {cause}"
@@ -112,6 +119,15 @@ class Method:
         del vars(function)["__wrapped__"]
         vars(function)["__signature__"] = inspect.signature(original)
         return function
+
+
+class PaddingWarning(Method):
+    """It looks for a pad token at a row's ends, and so would split a batch that has no padding."""
+
+    name = "warn_if_padding_and_no_attention_mask"
+
+    def __call__(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if input_ids.is_nested else self.own(input_ids, *args, **kwargs)
 
 
 class Replicate(Method):

@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
-from ..._tensor.internals import tree_map_only
+from ..._scope.modules import is_transformed
+from ..._tensor.internals import assert_in_graph, is_mapped, tree_map_only
 from ..._tensor.tensor import JaggedTensor
 from ..._tensor.validate import assemble, host_lengths, parts_of
-from .conventions import MASK, TOKENS, first_of, is_causal
+from .context import current
+from .conventions import IMPLEMENTATION, MASK, TOKENS, first_of, is_causal
 from .streams import ragged_dim
 
 # What else marks the samples of such a row.
@@ -20,18 +22,57 @@ _MARKS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq
 def may_be_packed(given: dict[str, Any]) -> bool:
     """By the shapes alone."""
     tokens = first_of(given, TOKENS[""])
+    has_marks = "cu_seq_lens_q" in given or ("position_ids" in given and MASK not in given)
     return (
-        ("cu_seq_lens_q" in given or ("position_ids" in given and MASK not in given))
+        (has_marks or current.row_offsets is not None)
         and type(tokens) is Tensor
         and tokens.dim() > 1
         and len(tokens) == 1
         and tokens.size(1) > 1
         and not tokens.is_meta
-        and not any(isinstance(value, Cache) for value in given.values())
     )
 
 
-def offsets_in(
+def _refusal(obstacle: str) -> str:
+    return f"adapt: a packed row cannot be split into its samples {obstacle}. Pad the samples"
+
+
+def refuse_in_graph(model: PreTrainedModel, parameters: list[str], given: dict[str, Any]) -> None:
+    """Unless transformers keeps the samples apart itself, as it does by positions with no cache."""
+    if not may_be_packed(given) or "flash" in str(getattr(model.config, IMPLEMENTATION, "")):
+        return
+    if not is_causal(model, parameters) or "position_ids" not in given:
+        if "cu_seq_lens_q" in given:
+            raise NotImplementedError(_refusal("in one graph"))
+    elif "position_ids" not in parameters or given.get("use_cache", _has_cache(model, given)):
+        positions = given["position_ids"]
+        is_one = (positions[..., 1:] > positions.min()).all() | (positions.diff() == 0).any()
+        assert_in_graph(is_one, _refusal("in one graph, except with use_cache=False"))
+
+
+def _has_cache(model: PreTrainedModel, given: dict[str, Any]) -> bool:
+    is_given = any(isinstance(value, Cache) for value in given.values())
+    return is_given or bool(getattr(model.config, "use_cache", False))
+
+
+def samples_in(
+    model: PreTrainedModel, parameters: list[str], given: dict[str, Any]
+) -> Tensor | None:
+    """Their offsets, from the head's call if it had the marks. Not every head passes them on."""
+    offsets = current.row_offsets
+    if offsets is not None:
+        return offsets if offsets[-1] == first_of(given, TOKENS[""]).size(1) else None
+    if is_mapped(first_of(given, ("cu_seq_lens_q", "position_ids"))):
+        return None
+    offsets = _offsets_in(model, parameters, given)
+    if offsets is not None and is_transformed():
+        raise NotImplementedError(_refusal("under torch.func or torch.jit.trace"))
+    if offsets is not None and any(isinstance(value, Cache) for value in given.values()):
+        raise NotImplementedError(_refusal("when it fills a cache"))
+    return offsets
+
+
+def _offsets_in(
     model: PreTrainedModel, parameters: list[str], given: dict[str, Any]
 ) -> Tensor | None:
     """Where each sample starts, if there are several.

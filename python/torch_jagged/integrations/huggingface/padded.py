@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..._tensor.internals import tree_map_only
 from .caches import layers_of
 from .conventions import (
     IGNORED_LABEL,
+    IMPLEMENTATION,
     MASK,
     SOUND,
     TOKENS,
@@ -29,7 +31,7 @@ PIXEL_MASK = "pixel_mask"
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # Settings that change which code a model runs.
 _SETTINGS = (
-    "_attn_implementation",
+    IMPLEMENTATION,
     "_experts_implementation",
     "output_attentions",
     "output_hidden_states",
@@ -71,6 +73,7 @@ class PaddedCall:
         self.model, self.parameters, self.given = model, parameters, given
         self.masked: dict[str, Tensor] = {}  # by prefix, the streams' positions that are masked
         self.streams: dict[str, Stream] = {}  # by prefix, those that have padding
+        self.has_padding = False  # even if a shifted loss needs all of it
         for prefix, names in TOKENS.items():
             mask: Any = given.get(prefix + MASK)
             tokens = first_of(given, names if prefix else names + SOUND)
@@ -83,7 +86,7 @@ class PaddedCall:
         self.streams = {prefix: s for prefix, s in self.streams.items() if s.has_padding}
 
     @staticmethod
-    def _is_mask_of(mask: Any, tokens: Tensor) -> bool:
+    def _is_mask_of(mask: Tensor, tokens: Tensor) -> bool:
         has_features = tokens.is_floating_point() and tokens.shape[:-1] == mask.shape
         return has_features or tokens.shape == mask.shape
 
@@ -97,6 +100,7 @@ class PaddedCall:
             needed = needed | others.to(needed.device)
         has_begun, will_go_on = needed.cumsum(1) > 0, needed.flip(1).cumsum(1).flip(1) > 0
         kept = has_begun & will_go_on
+        self.has_padding = self.has_padding or not kept.all()
         if not has_begun[:, 0].all() and self.shifts(prefix):
             kept[:, :-1] |= kept[:, 1:].clone()  # A shifted loss reads the position before.
         if not prefix and first_of(self.given, SOUND) is not None:
@@ -178,9 +182,11 @@ class PaddedCall:
         In training, the answer must not depend on the grad mode, or the dropout would.
         """
         name = "output_hidden_states"
+        inputs = (x for x in self.given.values() if isinstance(x, Tensor))
+        sources = itertools.chain(inputs, self.model.parameters())
         return bool(self.given.get(name, getattr(self.model.config, name, False))) and (
             self.model.training
-            or (torch.is_grad_enabled() and any(p.requires_grad for p in self.model.parameters()))
+            or (torch.is_grad_enabled() and any(x.requires_grad for x in sources))
         )
 
     def _obstacle_in_masks(self) -> str | None:
@@ -218,6 +224,7 @@ class PaddedCall:
                 prefix,
                 any(stream.starts),
                 any(stream.rests),
+                4 * min(stream.lengths) <= 3 * stream.width,  # Little padding shows little.
                 sides_of(
                     self.model.config, (min(stream.lengths), max(stream.lengths), stream.width)
                 ),

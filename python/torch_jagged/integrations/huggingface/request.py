@@ -96,7 +96,8 @@ class Request:
             value = self.setting(name)
             is_default = isinstance(value, int | float | str) and value == defaults.get(name)
             is_plain = is_jagged and name == "cache_implementation" and value in _PLAIN_CACHES
-            if not (value is None or value is False or is_default or is_plain):
+            is_off = value is None or (value is False and not defaults.get(name))
+            if not (is_off or is_default or is_plain):
                 return "beam search is not packed" if name == "num_beams" else f"{name} is set"
         for name, value in self.options.items():
             if isinstance(value, Tensor) and value.is_nested and name not in PER_TOKEN:

@@ -16,6 +16,7 @@ from .linear_layers import RealRows
 from .packing import Packing
 from .padded import PaddedCall
 from .trial import CacheDiffers, Trial, at_marked, described, in_cache
+from .twin import snapshot_of
 
 if TYPE_CHECKING:
     from .forward import _Forward
@@ -77,7 +78,8 @@ class Router:
 
     def finish(self, packing: Packing, plan: Plan, output: Any) -> Any:
         def late(like: Cache) -> Cache:
-            return late_cache(like, self.call, self.as_before)
+            then = self.forward.of(snapshot_of(self.call.model))
+            return late_cache(like, self.call, lambda given: then.as_before(given, self.unset))
 
         return packing.padded(output, late if plan.has_late_cache else None)
 

@@ -29,7 +29,7 @@ class SpecAugment(Method):
             return hidden_states
         if not draws or torch.compiler.is_compiling() or not _C.is_in_scope():
             return self.own(hidden_states, mask_time_indices, attention_mask)
-        masks = [attention_mask] if isinstance(attention_mask, JaggedTensor) else []
+        masks: list[Any] = [attention_mask] if isinstance(attention_mask, JaggedTensor) else []
         return on_whole_batch(self._on_padded, hidden_states, *masks)
 
     def _on_padded(self, frames: Tensor, mask: Tensor | None = None) -> Any:

@@ -10,11 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ... import _C
+from ..._freeze.plans import plans_of
 from ..._scope.call import Refusals
+from ..._scope.traced import run_traced
+from ..._tensor.convert import from_lengths
 from .backbone import as_backbone, run_in_scope
 from .caches import holds_keys_and_values, new_like, opened, sealed
 from .conventions import MASK
-from .kv_cache import StepCache, Store
+from .kv_cache import Rows, StepCache, Store
 from .request import PER_TOKEN, Unserved, has_usual_inputs
 from .streams import Stream
 
@@ -64,22 +68,46 @@ class Steps:
 
     def logits(self, ids: Tensor) -> Tensor:
         """Of shape (batch, vocabulary), with zeros for the rows that were dropped."""
+
         if not self.is_first_step:
             self._advance()
         given = self._of_real_tokens({"input_ids": ids} | self.per_token) | self.source
-        if self.store is not None:
-            given["sequences"] = torch.arange(len(self.rows), device="cpu")
-        elif not self.is_first_step and self.cache is not None:
-            given["cache"] = self.cache
-        if len(self.rows) == 1:
-            last, cache = self(**given)
+        if self.store is not None and (plans := plans_of(self.model)):
+            arguments = self.store.rows(slice(None)), self.shared, self._as_batch(given)
+            last, self.store.buffers = plans.run(
+                self.model,
+                _recorded_step,
+                arguments,
+                lambda: (self._by_own_code(given), self.store and self.store.buffers),
+                may_write=True,
+            )
         else:
-            last, cache = run_in_scope(self, given, tuple(given), self.refusals, len(self.rows))
-        self.cache, self.is_first_step = cache, False
-        last = last.to(ids.device, torch.float32)
-        if len(last) == len(ids):
-            return last
-        return last.new_zeros(len(ids), last.size(1)).index_copy_(0, self.rows.to(ids.device), last)
+            last = self._by_own_code(given)
+        self.is_first_step = False
+        logits: Tensor = last.to(ids.device, torch.float32)
+        if len(logits) == len(ids):
+            return logits
+        return logits.new_zeros(len(ids), logits.size(1)).index_copy_(
+            0, self.rows.to(ids.device), logits
+        )
+
+    def _as_batch(self, given: dict[str, Any]) -> dict[str, Any]:
+        """One plan serves a single prompt too."""
+        if len(self.rows) > 1 or not self.is_first_step:
+            return given
+        return {name: from_lengths(x[0], [x.size(1)]) for name, x in given.items()}
+
+    def _by_own_code(self, given: dict[str, Any]) -> Any:
+        if self.store is not None:
+            given = given | {"sequences": torch.arange(len(self.rows), device="cpu")}
+        elif not self.is_first_step and self.cache is not None:
+            given = given | {"cache": self.cache}
+        if len(self.rows) == 1:
+            last, self.cache = self(**given)
+        else:
+            count = len(self.rows)
+            last, self.cache = run_in_scope(self, given, tuple(given), self.refusals, count)
+        return last
 
     def _advance(self) -> None:
         self.mask = F.pad(self.mask, (0, 1), value=True)
@@ -102,20 +130,38 @@ class Steps:
     ) -> tuple[Tensor, Any]:
         """One sequence's step. It gives the last logits, and the cache unless the store has it."""
         if self.store is not None:
-            cache = StepCache(self.store, sequences)
+            shown = _C.show(sequences)
+            with _C.Outside():
+                rows = self.store.rows(shown)
+            cache = StepCache(rows, sequences.is_nested)
         elif cache is not None:
             cache = opened(cache)
         elif self.cache is not None:
             cache = new_like(self.cache)
-        inputs = self.model.prepare_inputs_for_generation(
-            input_ids,
-            next_sequence_length=None if self.is_first_step or cache is None else 1,
-            is_first_iteration=self.is_first_step,
-            cache=cache,
-            **given | self.shared,
-        )
-        with as_backbone(self.model, inputs):
-            output = self.model(**inputs, return_dict=True)
-        if cache is not None and output.get("cache", cache) is not cache:
-            raise Unserved("its model replaces the cache")
-        return output.logits[:, -1], None if self.store or cache is None else sealed(cache)
+        last = _step(self.model, input_ids, cache, self.is_first_step, given | self.shared)
+        return last, None if self.store or cache is None else sealed(cache)
+
+
+def _step(model: Any, ids: Tensor, cache: Any, is_first: bool, others: dict[str, Any]) -> Any:
+    inputs = model.prepare_inputs_for_generation(
+        ids,
+        next_sequence_length=None if is_first or cache is None else 1,
+        is_first_iteration=is_first,
+        cache=cache,
+        **others,
+    )
+    with as_backbone(model, inputs):
+        output = model(**inputs, return_dict=True)
+    if cache is not None and output.get("cache", cache) is not cache:
+        raise Unserved("its model replaces the cache")
+    return output.logits[:, -1]
+
+
+def _recorded_step(model: Any, rows: Rows, shared: dict[str, Any], given: dict[str, Any]) -> Any:
+    """For a plan: the last logits, and the store's buffers, which the first step makes."""
+    rows = rows._replace(buffers=list(map(list, rows.buffers)))
+
+    def step(input_ids: Tensor, **others: Any) -> Any:
+        return _step(model, input_ids, StepCache(rows, True), rows.is_first_step, others | shared)
+
+    return run_traced(step, given, given, NotImplemented), rows.buffers

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._freeze import thaw
+from ..._freeze.layers import StandsForForward
+from ..._freeze.plans import Plans
 from ..._scope.twins import Move, twins_of
 from .linear_layers import after
 from .methods import Method
@@ -27,10 +29,12 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _moved_method(value: Any, moved: Move) -> Any:
-    if isinstance(value, Method) and (twin := moved(value.model)) is not value.model:
-        value = value.for_model(twin)
-        value.previous = moved(value.previous)
-    return value
+    return value.for_twin(moved) if isinstance(value, Method | StandsForForward | Plans) else value
+
+
+def snapshot_of(model: nn.Module) -> Any:
+    """It keeps the attributes and the hooks that the model has now."""
+    return twins_of(model, lambda _: True, _moved_method)[0]
 
 
 def _is_blank(name: str, x: Any) -> bool:
@@ -64,7 +68,7 @@ def twin_of(model: nn.Module) -> Any:
 @functools.cache
 def _is_random(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name[:2] != "__" else None
-    overloads = getattr(packet, "overloads", list)()
+    overloads: list[str] = getattr(packet, "overloads", list)()
     return name == "gumbel_softmax" or any(
         torch.Tag.nondeterministic_seeded in getattr(packet, own).tags for own in overloads
     )
