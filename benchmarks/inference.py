@@ -37,7 +37,7 @@ def _model(name: str, device: torch.device) -> Any:
 
 
 @functools.cache
-def _texts(name: str, count: int, device: torch.device) -> Rows:
+def texts_for(name: str, count: int, device: torch.device) -> Rows:
     """Paragraphs of Python's help, or with a count of 1, a short query."""
     import embed  # needs transformers
 
@@ -78,7 +78,7 @@ def _in_batches(
 
 def embedding_row(title: str, name: str, count: int, mode: str, device: torch.device) -> Row:
     """The mean of each text's hidden states, at unit length. Only the peers get sorted texts."""
-    texts, int8 = functools.partial(_texts, name, count, device), mode == "int8"
+    texts, int8 = functools.partial(texts_for, name, count, device), mode == "int8"
 
     def pooled(engine: str | None) -> Run:
         model = _model(name, device)
@@ -117,7 +117,7 @@ def embedding_row(title: str, name: str, count: int, mode: str, device: torch.de
 
 def generation_row(device: torch.device) -> Row:
     """Greedy tokens after each of 32 prompts."""
-    texts = functools.partial(_texts, DECODER, 32, device)
+    texts = functools.partial(texts_for, DECODER, 32, device)
     options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "pad_token_id": 0}
 
     def usual(rows: Rows) -> Any:

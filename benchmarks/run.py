@@ -8,6 +8,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import freezing
 import inference
 import large
 import lists
@@ -20,7 +21,7 @@ from engines import ENGINES
 from harness import OURS, OURS_EAGER, Result, measure, set_up
 from tqdm import tqdm
 
-PEERS = ("stock", "stock compiled", "padded", "sorted padded", "loop", "ATen", "FBGEMM")
+PEERS = ("stock", "stock compiled", "padded", "sorted padded", "loop", "ATen", "FBGEMM", freezing.NOT_FROZEN)
 COLUMNS = (OURS, OURS_EAGER, *PEERS, *ENGINES)
 
 
@@ -49,7 +50,7 @@ def chart(results: list[Result], path: Path) -> None:
     """The models and the common batch: each peer's time over ours."""
     shown = [r for r in results if "," not in r.name or r.name.endswith(", clicks")] or results
     figure, axes = plt.subplots(figsize=(8, 1.2 + 0.24 * len(shown)), layout="constrained")
-    for peer, marker in zip((*PEERS, *ENGINES), "osD^vP*X<>", strict=True):
+    for peer, marker in zip((*PEERS, *ENGINES), "osD^vP*hX<>", strict=True):
         points = [
             (r.seconds[peer] / r.seconds[OURS], y) for y, r in enumerate(shown) if peer in r.seconds
         ]
@@ -77,6 +78,7 @@ def main() -> None:
     device = args.device
     sources = [
         inference.rows(device),
+        freezing.rows(device),
         models.rows(not args.no_compile, device),
         ops.rows(not args.no_compile, device),
         lists.rows(device),
