@@ -21,7 +21,16 @@ from engines import ENGINES
 from harness import OURS, OURS_EAGER, Result, measure, set_up
 from tqdm import tqdm
 
-PEERS = ("stock", "stock compiled", "padded", "sorted padded", "loop", "ATen", "FBGEMM", freezing.NOT_FROZEN)
+PEERS = (
+    "stock",
+    "stock compiled",
+    "padded",
+    "sorted padded",
+    "loop",
+    "ATen",
+    "FBGEMM",
+    freezing.NOT_FROZEN,
+)
 COLUMNS = (OURS, OURS_EAGER, *PEERS, *ENGINES)
 
 

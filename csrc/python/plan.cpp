@@ -3,7 +3,7 @@
 #include "ops/jagged/packed_weights.h"
 #include "plan/plan.h"
 #include "python/guarded.h"
-#include "python/tables.h"
+#include "python/watch.h"
 
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
@@ -122,104 +122,6 @@ py::object run(const Plan& plan, const std::vector<Tensor>& inputs) {
   return list;
 }
 
-// Python objects and tensors, as they were when they were added.
-class Watch {
- public:
-  // A dict, a list, a set, or a class for its attributes.
-  void add_table(py::object table) {
-    if (PyType_Check(table.ptr())) {
-      PyObject* attributes = reinterpret_cast<PyTypeObject*>(table.ptr())->tp_dict;
-      table = attributes != nullptr ? py::reinterpret_borrow<py::dict>(attributes) : py::dict();
-    }
-    tables_.push_back({table, size_of(table.ptr()), std::ssize(items_), dict_version(table.ptr())});
-    for_each_item(table.ptr(), [&](PyObject* item) {
-      items_.push_back(py::reinterpret_borrow<py::object>(item));
-    });
-  }
-
-  // One entry of a dict, which may be missing. With None for a dict, the key is a cell.
-  void add_entry(py::object dict, py::object key) {
-    Entry& entry = entries_.emplace_back(std::move(dict), std::move(key));
-    entry.value = py::reinterpret_borrow<py::object>(entry.now());
-  }
-
-  void add_class_of(const py::object& object) {
-    classes_.emplace_back(object, py::type::of(object));
-  }
-
-  // Its form, and with `contents` its elements too.
-  void add_tensor(const Tensor& x, bool contents) {
-    tensors_.push_back({x, form_of(x), contents ? std::optional(content_stamp(x)) : std::nullopt});
-  }
-
-  bool holds() const {
-    // A plan's weights have pushed all of this out of the caches. Misses cost less side by side.
-    for (const Table& table : tables_) {
-      __builtin_prefetch(table.object.ptr());
-    }
-    for (const Known& known : tensors_) {
-      for (size_t at = 0; at < sizeof(c10::TensorImpl); at += 64) {
-        __builtin_prefetch(reinterpret_cast<const char*>(known.tensor.unsafeGetTensorImpl()) + at);
-      }
-    }
-    const bool is_same = std::ranges::all_of(tables_, [&](const Table& table) {
-      if (table.version != 0 && table.version == dict_version(table.object.ptr())) {
-        return true;
-      }
-      auto item = items_.begin() + table.first;
-      bool is_equal = size_of(table.object.ptr()) == table.size;
-      if (is_equal && table.size > 0) {
-        for_each_item(table.object.ptr(), [&](PyObject* now) { is_equal &= item++->ptr() == now; });
-      }
-      return is_equal;
-    });
-    return is_same &&
-           std::ranges::all_of(entries_, [](const Entry& e) { return e.now() == e.value.ptr(); }) &&
-           std::ranges::all_of(
-               classes_, [](const auto& c) { return py::type::handle_of(c.first).is(c.second); }) &&
-           std::ranges::all_of(tensors_, [](const Known& known) {
-             return form_of(known.tensor) == known.form &&
-                    (!known.stamp || *known.stamp == content_stamp(known.tensor));
-           });
-  }
-
- private:
-  using Form = c10::SmallVector<int64_t, 12>;
-
-  struct Table {
-    py::object object;
-    Py_ssize_t size, first; // The second is its place among the items.
-    uint64_t version;
-  };
-  struct Entry {
-    Entry(py::object dict, py::object key) : dict(std::move(dict)), key(std::move(key)) {}
-    PyObject* now() const {
-      return dict.is_none() ? PyCell_GET(key.ptr()) : PyDict_GetItem(dict.ptr(), key.ptr());
-    }
-    py::object dict, key, value;
-  };
-  struct Known {
-    Tensor tensor;
-    Form form;
-    std::optional<uint64_t> stamp;
-  };
-
-  // torch.utils.swap_tensors refuses a tensor that C++ holds, so it cannot go unseen.
-  static Form form_of(const Tensor& x) {
-    Form form{static_cast<int64_t>(x.scalar_type()), static_cast<int64_t>(x.key_set().raw_repr()),
-              x.storage_offset(), x.requires_grad()};
-    form.append(x.sizes().begin(), x.sizes().end());
-    form.append(x.strides().begin(), x.strides().end());
-    return form;
-  }
-
-  std::vector<Table> tables_;
-  std::vector<py::object> items_;
-  std::vector<Entry> entries_;
-  std::vector<std::pair<py::object, py::object>> classes_;
-  std::vector<Known> tensors_;
-};
-
 } // namespace
 
 void define_plan(py::module_& module) {
@@ -244,13 +146,7 @@ void define_plan(py::module_& module) {
       .def("compute", torch::wrap_pybind_function(add_arithmetic))
       .def("finish", torch::wrap_pybind_function(finish))
       .def("run", torch::wrap_pybind_function(run));
-  py::class_<Watch>(module, "Watch")
-      .def(py::init())
-      .def("add_table", &Watch::add_table)
-      .def("add_entry", &Watch::add_entry)
-      .def("add_class_of", &Watch::add_class_of)
-      .def("add_tensor", &Watch::add_tensor)
-      .def("holds", &Watch::holds);
+  define_watch(module);
   define(module, "forget_packed", PackedWeight::forget);
 }
 

@@ -1,5 +1,6 @@
 #include "ops/jagged/packed_weights.h"
 
+#include "core/tracing/symbolic.h"
 #include "ops/jagged/recycling.h"
 
 #include <c10/core/impl/COW.h>
@@ -19,6 +20,10 @@ using Part = std::array<int64_t, 7>;
 struct Entry {
   c10::weak_intrusive_ptr<c10::StorageImpl> storage; // which keeps its address from being reused
   uint64_t hash = 0;
+  // A write that had begun before the mark was set goes on unseen. It shows in the next hash, or
+  // when it ends and counts a version.
+  bool is_settled = false;
+  int64_t version = 0;
   std::vector<std::pair<Part, std::shared_ptr<const PackedWeight>>> copies;
 };
 
@@ -36,8 +41,9 @@ class Table {
     c10::StorageImpl& storage = *x.storage().unsafeGetStorageImpl();
     auto place = entries_.find(&storage);
     // NumPy takes away the right to resize, and may then write at any time.
-    if (place != entries_.end() && storage.resizable() &&
-        cow::is_cow_data_ptr(storage.data_ptr())) {
+    const int64_t version = version_of(x);
+    if (place != entries_.end() && place->second.is_settled && version <= place->second.version &&
+        storage.resizable() && cow::is_cow_data_ptr(storage.data_ptr())) {
       return place->second;
     }
     if (place == entries_.end()) {
@@ -48,11 +54,14 @@ class Table {
       cow::lazy_clone_storage(storage); // With the clone gone, a write copies nothing.
     }
     const std::string_view bytes(static_cast<const char*>(storage.data()), storage.nbytes());
-    if (const uint64_t hash = std::hash<std::string_view>()(bytes);
-        std::exchange(place->second.hash, hash) != hash) {
-      place->second.copies.clear();
+    Entry& entry = place->second;
+    const uint64_t hash = std::hash<std::string_view>()(bytes);
+    entry.is_settled = std::exchange(entry.hash, hash) == hash;
+    entry.version = std::max(entry.version, version);
+    if (!entry.is_settled) {
+      entry.copies.clear();
     }
-    return place->second;
+    return entry;
   }
 
   Entry* find(const Tensor& x) {

@@ -194,6 +194,11 @@ class Memory:
     def _join(self, a: Hashable, b: Hashable) -> None:
         self._parents[self.group(a)] = self.group(b)
 
+    def is_steady_from(self, leaves: Any, node: fx.Node) -> bool:
+        """The same for all the nodes by which `node` is computed from `leaves`."""
+        inner = (x for x in node.all_input_nodes if x not in leaves)
+        return self.is_steady(node) and all(self.is_steady_from(leaves, x) for x in inner)
+
     def is_steady(self, *nodes: fx.Node) -> bool:
         """Whether nothing writes to what they read or give, so that they may be moved."""
         return all(

@@ -147,6 +147,8 @@ class Recorder(TorchDispatchMode):
             fake = self._fake(real.shape, real.stride(), real.dtype)
             node = self._add(fake, "get_attr", "constant")
             node.meta["real"] = real
+            if isinstance(real, torch.nn.Parameter):
+                vars(fake)["_is_param"] = True  # by which `isinstance` knows a subclass for one
             self._nodes[id(real)] = real, node
         value: Tensor = self._nodes[id(real)][1].meta["val"]
         return value

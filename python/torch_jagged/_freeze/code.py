@@ -6,13 +6,11 @@ trusted to depend on its arguments alone.
 """
 
 import contextlib
-import dis
 import enum
 import functools
-import logging
 import pathlib
 import re
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -21,6 +19,7 @@ from torch import Tensor, nn
 from .. import _C
 from .._compile.recording import Unrecordable, is_plain
 from .arguments import ATOMS
+from .instructions import summary_of
 
 _LIBRARIES = frozenset(
     [
@@ -47,22 +46,10 @@ _LIBRARIES = frozenset(
         "transformers",
         "types",
         "typing",
-        "warnings",
     ]
 )
-_BUILT_IN_EFFECTS = {
-    "__import__",
-    "breakpoint",
-    "eval",
-    "exec",
-    "globals",
-    "input",
-    "open",
-    "print",
-}
-_TORCHS_EFFECTS = {"is_inference", "is_inference_mode_enabled", "load", "manual_seed", "save"}
-_WRITES = ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
 _FIXED = (bytes, complex, range, slice, type(...), enum.Enum, re.Pattern, pathlib.PurePath)
+_LOOKUPS = {"__dict__", "__getattribute__", "attrgetter", "getattr", "methodcaller", "vars"}
 _NOT_IN_A_CALL = ("__init__", "__new__", "__repr__", "__str__", "__getstate__", "__setstate__")
 
 
@@ -75,9 +62,7 @@ def package_of(owner: Any) -> str:
 def is_fixed(value: Any) -> bool:
     """Whether it never changes, and calling it has no effect."""
     kind = type(value)
-    if kind in ATOMS or isinstance(
-        value, (*_FIXED, logging.Logger, torch.layout, torch.memory_format)
-    ):
+    if kind in ATOMS or isinstance(value, (*_FIXED, torch.layout, torch.memory_format)):
         return True
     if kind is BuiltinFunctionType or kind.__name__ == "method_descriptor":
         owner = getattr(value, "__self__", None)
@@ -87,32 +72,6 @@ def is_fixed(value: Any) -> bool:
     return is_field or kind.__module__ in ("torch._ops", "typing") or kind.__name__ == "ufunc"
 
 
-@functools.lru_cache(4096)
-def _summary(code: CodeType) -> tuple[frozenset[str], frozenset[str], bool]:
-    """Its globals, all its names, and whether it writes outside itself or catches errors."""
-    steps = list(dis.get_instructions(code))
-    kinds = [step.opname for step in steps]
-    loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    names = {
-        *code.co_names,
-        *(x for x in code.co_consts if isinstance(x, str) and x.isidentifier()),
-    }
-    # A handler would take the errors that only fake tensors raise for the usual ones.
-    catches = "SETUP_FINALLY" in kinds or kinds.count("PUSH_EXC_INFO") > kinds.count(
-        "WITH_EXCEPT_START"
-    )
-    writes = any(
-        step.opname in _WRITES or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
-        for step in steps
-    )
-    inner = [_summary(x) for x in code.co_consts if isinstance(x, CodeType)]
-    return (
-        frozenset(loaded.union(*(own[0] for own in inner))),
-        frozenset(names.union(*(own[1] for own in inner))),
-        catches or writes or any(own[2] for own in inner),
-    )
-
-
 class Code:
     def __init__(self, watch: _C.Watch) -> None:
         self.watch = watch
@@ -120,6 +79,7 @@ class Code:
         self._files: set[str] = set()  # in which a library defines the model's own classes
         self._owners: dict[int, tuple[Any, bool, set[str]]] = {}  # classes and Python modules
         self._seen: dict[int, Any] = {}
+        self._looks_up_any_name = False
         self._waiting: list[tuple[Any, bool]] = []
 
     def add(self, value: Any, is_users: bool = True) -> None:
@@ -131,6 +91,7 @@ class Code:
         self.add(kind)
 
     def finish(self) -> None:
+        self.watch.add_table(vars(nn.functional))  # which torch's own layers call
         while self._waiting:
             while self._waiting:
                 self._visit(*self._waiting.pop())
@@ -139,9 +100,16 @@ class Code:
 
     def _look_into(self, owner: Any, is_users: bool, done: set[str]) -> None:
         is_class = isinstance(owner, type)
+        for name in self._names - done - vars(owner).keys() if is_users and not is_class else ():
+            done.add(name)
+            self.watch.add_entry(vars(owner), name)  # which may be set later
+        # A library's class may call any method that a subclass overrides.
+        bases = [x for x in getattr(owner, "__mro__", ()) if package_of(x) in _LIBRARIES]
         for name, member in list(vars(owner).items()):
             is_special = is_class and name.startswith("__") and type(member) is FunctionType
-            is_wanted = name in self._names if name[:2] != "__" else is_special
+            overrides = any(name in vars(base) for base in bases if base is not nn.Module)
+            may_run = name in self._names or (is_users and (overrides or self._looks_up_any_name))
+            is_wanted = may_run if name[:2] != "__" else is_special
             if is_wanted and name not in done and name not in _NOT_IN_A_CALL:
                 done.add(name)
                 if not is_class:
@@ -193,10 +161,16 @@ class Code:
                 self.add(None if name == "__class__" else cell.cell_contents, is_users)
         if not is_users and function.__globals__.get("__name__") not in self._files:
             return
-        loaded, names, does_more = _summary(function.__code__)
+        loaded, names, does_more = summary_of(function.__code__)
         self._names |= names
-        if is_users and (does_more or loaded & _BUILT_IN_EFFECTS or names & _TORCHS_EFFECTS):
-            raise Unrecordable(f"{function.__qualname__} does more than compute")
+        if is_users:
+            if does_more:
+                raise Unrecordable(f"{function.__qualname__} does more than compute")
+            self._looks_up_any_name |= not _LOOKUPS.isdisjoint(names)
+            for name in ("__code__", "__defaults__"):
+                self.watch.add_attribute(function, name)
+            for table in (function.__kwdefaults__ or {}, vars(function)):
+                self.watch.add_table(table)
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         self._waiting += [(default, is_users) for default in defaults]
         for name in loaded:

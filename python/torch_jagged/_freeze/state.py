@@ -53,7 +53,9 @@ class Twin:
         return self._twins[id(value)]
 
     def _note(self, value: Any, twin: Any) -> Any:
-        self._twins[id(value)], self.originals[id(twin)] = twin, value
+        self._twins[id(value)] = twin
+        if twin is not None:
+            self.originals[id(twin)] = value
         return twin
 
     def _new(self, value: Any) -> Any:
@@ -84,7 +86,7 @@ class Twin:
     def _object(self, value: Any) -> Any:
         kind, attributes = type(value), getattr(value, "__dict__", {})
         twin = self._note(value, kind() if kind is SimpleNamespace else object.__new__(kind))
-        self.watch.add_class_of(value)
+        self.watch.add_attribute(value, "__class__")
         self.code.add_class(kind)
         if not isinstance(value, nn.Module):
             self._fill(getattr(twin, "__dict__", {}), attributes)

@@ -266,6 +266,22 @@ def test_other_threads_are_not_disturbed():
     assert results == {(torch.Tensor, False)}
 
 
+def test_a_write_while_another_thread_serves_is_followed():
+    layer, x, done = freeze(nn.Linear(512, 512)), torch.randn(2, 512), threading.Event()
+
+    def serve():
+        while not done.is_set():
+            layer(x)
+
+    server = threading.Thread(target=serve)
+    server.start()
+    for _ in range(5):
+        layer.weight.normal_()
+    done.set()
+    server.join()
+    assert_near(layer(x), F.linear(x, layer.weight, layer.bias))
+
+
 def test_a_frozen_model_from_release_0_3_loads():
     saved = torch.load(
         Path(__file__).parents[1] / "support/data/frozen_0.3.0.pt", weights_only=False

@@ -31,7 +31,9 @@ def test_jagged_padded_and_dense_calls(name, caplog):
         assert_close(list(model(jagged(rows))[0]), want)
         got = model(**padded(rows, fill=plain.config.pad_token_id))[0]
         assert_close([x[: len(row)] for x, row in zip(got, rows, strict=True)], want)
-        assert_close(model(**padded(rows[:1]))[0][0], want[0])
+        alone = model(**padded(rows[:1]))
+        assert_close(alone[0][0], want[0])
+        assert alone.hidden_states is None
     assert name in OTHERS or not caplog.messages
 
 

@@ -175,9 +175,10 @@ def test_a_recurrent_state_is_computed_when_it_is_read():
 
 def test_a_late_cache_comes_from_the_model_as_it_was():
     model, plain = pair("JambaForCausalLM")
-    caches = [each(**padded(prompts()), use_cache=True).cache for each in (model, plain)]
+    inputs = padded(prompts())
+    caches = [each(**inputs, use_cache=True).cache for each in (model, plain)]
     model.model.layers[0].input_layernorm.variance_epsilon = 5.0
-    real = padded(prompts())["attention_mask"].bool()
+    real = inputs["attention_mask"].bool()
     assert_close(*(cache.layers[1].keys.transpose(1, 2)[real] for cache in caches))
 
 

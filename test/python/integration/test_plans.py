@@ -1,8 +1,11 @@
 """Captured plans: what each pass does, and which code must keep running as it is."""
 
 import copy
+import gc
+import logging
 import math
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -87,6 +90,12 @@ def added_in_place(m, x):
     return y
 
 
+def norm_with_a_write(m, x):
+    squares = x * x
+    squares[..., :4].zero_()
+    return m.a(x * torch.rsqrt(squares.mean(-1, keepdim=True) + 1e-3))
+
+
 def written_through_a_view(m, x):
     y = m.a(x)
     before = m.b(y)
@@ -115,6 +124,8 @@ STEPS = {
     "rms norm": (lambda m, x: m.a(written_rms_norm(m, x)), "product"),
     "last norm": (lambda m, x: F.rms_norm(m.a(x), (16,)), "product _row_norm"),
     "rotation": (rotated, "product _rotary"),
+    "written norm": (norm_with_a_write, "mul slice zero_ mean add rsqrt mul product"),
+    "parameter": (lambda m, x: m.a(x) if isinstance(m.table, nn.Parameter) else x, "product"),
     "writes": (written_through_a_view, "product product slice zero_ product mul"),
 }
 # fmt: on
@@ -183,6 +194,9 @@ def counts(m, x):
         lambda m, x: m.a(x.add_(1)),
         lambda m, x: m.a(x) * m.table.add_(1),
         lambda m, x: m.a(x).sum() * 0 if x.dim() > 2 else x[0],
+        lambda m, x: m.a(x) if isinstance(x.size(0), int) else x,
+        lambda m, x: m.a(x) * len(f"{x.size(0)}"),
+        lambda m, x: logging.getLogger().debug("seen") or m.a(x),
         catches,
         counts,
     ],
@@ -222,7 +236,13 @@ def test_settings_globals_classes_and_constants_are_followed(monkeypatch, captur
 def test_results_keep_their_form_and_are_the_callers_own():
     def body(m, x):
         y = m.a(x)
-        return {"pair": (y, y), "other": [m.a(x), m.table * 2], "size": x.size(0), "x": x}
+        return {
+            "pair": (y, y),
+            "other": [m.a(x), m.table * 2],
+            "size": x.size(0),
+            "x": x,
+            "no": None,
+        }
 
     (model, plain), x = pair(body), torch.randn(3, 16)
     for _ in range(2):
@@ -241,6 +261,45 @@ def test_a_callers_error_keeps_its_message_and_costs_no_plan(captures):
             model(torch.ones(2, 5))
         assert steps_of(lambda: (model(torch.ones(2, 16)), None))[-1] == "product"
     assert captures.count(True) == 1
+
+
+def test_methods_that_no_code_names_are_watched_too(monkeypatch):
+    class Layer(nn.TransformerEncoderLayer):
+        def _ff_block(self, x):
+            return self.linear2(self.linear1(x)) * SCALE
+
+    class Dynamic(Model):
+        def scaled(self, x):
+            return self.a(x) * SCALE
+
+    dynamic = Dynamic(lambda m, x: getattr(m, m.mode)(x))
+    dynamic.mode, x = "scaled", torch.randn(2, 3, 16)
+    for plain in (Layer(16, 2, 16).eval(), dynamic.eval()):
+        model = freeze(copy.deepcopy(plain))
+        for scale in (2.0, 7.0):
+            monkeypatch.setitem(globals(), "SCALE", scale)
+            assert_close(model(x), plain(x))
+
+
+def test_a_capture_leaves_nothing_in_a_class():
+    class Lazy(Model):
+        made = None
+
+        def forward(self, x):
+            if Lazy.made is None:
+                Lazy.made = torch.arange(16.0)
+            return self.a(x) + Lazy.made
+
+    assert type(freeze(Lazy(None))(torch.ones(2, 16))) is type(Lazy.made) is torch.Tensor
+
+
+def test_a_model_with_a_plan_can_be_freed():
+    model, _ = pair(lambda m, x: m.a(x).relu())
+    model(torch.ones(2, 16))
+    gone = weakref.ref(model)
+    del model
+    gc.collect()
+    assert gone() is None
 
 
 def test_input_of_any_strides():

@@ -41,7 +41,7 @@ def _epsilon_in(scale: Any, x: Any) -> float | None:
 def _fuse_written_norm(node: fx.Node, memory: Memory) -> None:
     for x, scale in _operands(node, "mul"):
         eps = _epsilon_in(scale, x)
-        if eps is None or not memory.is_steady(node, scale, *scale.all_input_nodes):
+        if eps is None or not memory.is_steady_from([x], node):
             continue
         last, weight, user = node, None, min(node.users, default=node)
         is_alone = len(node.users) == 1 and memory.is_steady(user)
@@ -99,7 +99,7 @@ def fuse_rotations(graph: fx.Graph) -> None:
     memory = Memory(graph)
     for node in nodes_of(graph, "add"):
         if parts := _rotation_in(node):
-            shape, is_steady = shape_of(node), memory.is_steady(node, *node.all_input_nodes)
+            shape, is_steady = shape_of(node), memory.is_steady_from(parts, node)
             is_whole = shape_of(parts[0]) == shape and all(
                 shape_of(x)[-1] == shape[-1] for x in parts
             )

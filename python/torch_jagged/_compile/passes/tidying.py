@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor, fx
+from torch.fx.node import map_aggregate
 
 from ..graphs import (
     Memory,
@@ -127,7 +128,7 @@ def merge_equal(graph: fx.Graph) -> None:
 def _is_fixed(node: fx.Node) -> bool:
     """Whether no size of it or of its arguments is a symbol."""
     numbers: list[Any] = []
-    fx.node.map_aggregate((node.args, node.kwargs, value_of(node)), numbers.append)
+    map_aggregate((node.args, node.kwargs, value_of(node)), numbers.append)
     counts = [x.numel() for x in numbers if isinstance(x, Tensor)]
     if any(isinstance(n, SymInt) and expression_of(n).free_symbols for n in (*numbers, *counts)):
         return False
@@ -143,7 +144,7 @@ def fold_constants(graph: fx.Graph) -> list[Tensor]:
         if node.op == "get_attr":
             read.extend([] if node.meta.get("is_folded") else [node.meta["real"]])
             return node.meta["real"]
-        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), operand)
+        args, kwargs = map_aggregate((node.args, node.kwargs), operand)
         return node.target(*args, **kwargs)
 
     def operand(x: Any) -> Any:

@@ -46,8 +46,12 @@ def refuse_in_graph(model: PreTrainedModel, parameters: list[str], given: dict[s
             raise NotImplementedError(_refusal("in one graph"))
     elif "position_ids" not in parameters or given.get("use_cache", _has_cache(model, given)):
         positions = given["position_ids"]
-        is_one = (positions[..., 1:] > positions.min()).all() | (positions.diff() == 0).any()
+        is_one = ~_are_restarts(positions, positions[..., 1:] == positions.min())
         assert_in_graph(is_one, _refusal("in one graph, except with use_cache=False"))
+
+
+def _are_restarts(positions: Tensor, restarts: Tensor) -> Tensor:
+    return restarts.any() & (restarts | (positions.diff() == 1)).all()
 
 
 def _has_cache(model: PreTrainedModel, given: dict[str, Any]) -> bool:
@@ -94,7 +98,7 @@ def _offsets_in(
         return None
     positions = given["position_ids"][0].cpu()
     restarts = positions[1:] == positions.min()
-    if not restarts.any() or not (restarts | (positions.diff() == 1)).all():
+    if not _are_restarts(positions, restarts):
         return None
     if not is_causal(model, parameters):
         return None
