@@ -121,7 +121,7 @@ def key_of(value: Any) -> Hashable:
         return tuple(map(key_of, value))
     if isinstance(value, Tensor):
         return Tensor, form_of(value)
-    return (type(value), repr(value)) if isinstance(value, bool | float) else expression_of(value)
+    return repr(value) if isinstance(value, bool | float) else expression_of(value)
 
 
 def emit(before: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:

@@ -13,6 +13,7 @@ Private parts of torch, and why no supported way exists:
 
 import contextlib
 import contextvars
+import logging
 import operator
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -41,6 +42,10 @@ _HAS_LOCAL_SETTINGS = isinstance(
     contextvars.ContextVar,
 )
 _RATES = ("train", "training", "p", "dropout_p", "dropout")
+
+# torch logs the errors of fake tensors. Those of a recording are no fault of the user's.
+for _name in (FakeTensor.__module__, ShapeEnv.__module__):
+    logging.getLogger(_name).addFilter(lambda _: recording.get() is None)
 
 
 class Unrecordable(Exception):

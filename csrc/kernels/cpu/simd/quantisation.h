@@ -31,7 +31,7 @@ struct RowExtent {
       poison[i] = at::vec::fmadd(x, V(0), poison[i]);
     };
     int64_t k = 0;
-    for (; k + 2 * V::size() <= depth; k += 2 * V::size()) {
+    for (; k + 2 * kLanes<float> <= depth; k += 2 * kLanes<float>) {
       visit(0, fetch(row + k));
       visit(1, fetch(row + k + V::size()));
     }
