@@ -9,13 +9,12 @@ from typing import Any
 
 import recommender
 import torch
-from harness import OURS, Contender, Row, Thunk
+from harness import NOT_FROZEN, OURS, Contender, Row, Thunk
 from inference import DECODER, texts_for
 from torch import Tensor
 
 import torch_jagged
 
-NOT_FROZEN = "not frozen"
 MPNET = "sentence-transformers/all-mpnet-base-v2"
 Case = tuple[Any, Callable[[Any], Tensor]]  # a model, and how to run it
 

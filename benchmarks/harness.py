@@ -21,6 +21,7 @@ import torch_jagged
 OURS = "torch_jagged"
 OURS_EAGER = "ours, eager"  # the peer of a compiled row
 Thunk = Callable[[], Tensor]
+NOT_FROZEN = "not frozen"
 
 
 def sized(name: str, size: int) -> str:
@@ -88,7 +89,8 @@ def set_up(seed: int) -> None:
 
 @contextmanager
 def backend_for(contender: str) -> Iterator[None]:
-    (torch_jagged.enable if _unsized(contender) in (OURS, OURS_EAGER) else torch_jagged.disable)()
+    is_ours = _unsized(contender) in (OURS, OURS_EAGER, NOT_FROZEN)
+    (torch_jagged.enable if is_ours else torch_jagged.disable)()
     yield
     torch_jagged.disable()
 

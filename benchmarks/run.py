@@ -18,7 +18,7 @@ import ops
 import torch
 import variants
 from engines import ENGINES
-from harness import OURS, OURS_EAGER, Result, measure, set_up
+from harness import NOT_FROZEN, OURS, OURS_EAGER, Result, measure, set_up
 from tqdm import tqdm
 
 PEERS = (
@@ -29,7 +29,7 @@ PEERS = (
     "loop",
     "ATen",
     "FBGEMM",
-    freezing.NOT_FROZEN,
+    NOT_FROZEN,
 )
 COLUMNS = (OURS, OURS_EAGER, *PEERS, *ENGINES)
 

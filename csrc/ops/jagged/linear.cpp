@@ -3,6 +3,7 @@
 #include "core/tracing/untraced_op.h"
 #include "kernels/cpu/linear.h"
 #include "ops/jagged/define.h"
+#include "ops/jagged/recycling.h"
 
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/Version.h>
@@ -49,7 +50,9 @@ Tensor linear(const Backend& backend, const Tensor& x, const Tensor& weight,
   const Tensor bias = given_bias && given_bias->defined() ? given_bias->contiguous() : Tensor();
   Dims shape(x.sizes());
   shape.back() = columns;
-  Tensor out = at::empty(shape, x.options());
+  // A result that a backward pass may keep should take no more than it needs.
+  Tensor out = at::GradMode::is_enabled() ? at::empty(shape, x.options())
+                                          : new_recycled(x, c10::fromIntArrayRefSlow(shape));
   const cpu::Projection projection{columns,
                                    weight.const_data_ptr(),
                                    nullptr,

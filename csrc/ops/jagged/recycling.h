@@ -1,4 +1,4 @@
-// Memory for the large, short-lived results of frozen layers and of attention.
+// Memory for the large, short-lived results of linear layers and of attention.
 //
 // glibc hands such blocks back to the system between two layers, so each layer's first write to
 // each page would fault. A few freed blocks are therefore kept, and used again.
