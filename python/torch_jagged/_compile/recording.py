@@ -188,9 +188,8 @@ class Recorder(TorchDispatchMode):
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs or {})
         try:
-            with (
-                torch._C._AutoDispatchBelowADInplaceOrView()
-            ):  # which a shallow copy has not passed
+            # A shallow copy comes here without passing that key.
+            with torch._C._AutoDispatchBelowADInplaceOrView():
                 return self._record(op, args, kwargs or {})
         except Exception as error:
             self._failure = error

@@ -1,6 +1,6 @@
 """Captures the plan for one kind of call. Importing this file imports torch's symbolic shapes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import SymInt, fx, nn
@@ -15,17 +15,13 @@ from .results import Results
 from .state import Twin
 
 
-def _tables_in(value: Any) -> list[Any]:
-    inner = (
-        value.values()
-        if isinstance(value, dict)
-        else value
-        if isinstance(value, list | tuple)
-        else ()
-    )
-    return [value] * isinstance(value, dict | list) + [
-        x for part in inner for x in _tables_in(part)
-    ]
+def _tables_in(value: Any) -> Iterator[Any]:
+    """The dicts and lists among the arguments, which the code could change."""
+    if isinstance(value, dict | list):
+        yield value
+    if isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _tables_in(part)
 
 
 def _check_memory(graph: fx.Graph, may_write: bool) -> None:

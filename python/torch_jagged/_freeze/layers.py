@@ -65,9 +65,8 @@ class _Refusing(torch.autograd.Function):
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Any:
-    if (
-        x.is_nested and x.layout is torch.strided
-    ):  # as nn.TransformerEncoder makes of a padded batch
+    # nn.TransformerEncoder makes such a tensor of a padded batch.
+    if x.is_nested and x.layout is torch.strided:
         parts = x.unbind()
         rows = _multiply(torch.cat(parts), weight, bias, dtype)
         return torch.nested.as_nested_tensor(list(rows.split([len(part) for part in parts])))
