@@ -13,7 +13,7 @@ Private parts of torch, and why no supported way exists:
   of modes, the level of forward mode: none has a public test.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
@@ -58,6 +58,10 @@ def modules_in(root: nn.Module) -> list[nn.Module]:
                 seen.add(id(child))
                 found.append(cast("nn.Module", child))
     return found
+
+
+def forward_hooks_of(module: nn.Module) -> Iterable[Any]:
+    return module._forward_hooks.values()
 
 
 def version_of(tensor: Tensor) -> int:

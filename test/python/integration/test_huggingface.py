@@ -256,6 +256,18 @@ def test_a_trial_leaves_no_trace():
     assert torch.equal(results[0][0], results[1][0])
 
 
+@pytest.mark.parametrize(("has_hook", "passes"), [(False, 2), (True, 3)])
+def test_a_first_call_is_part_of_its_trial_unless_a_hook_could_tell(has_hook, passes):
+    model, plain = pair("BertModel")
+    started, ended, inputs = [], [], padded(prompts())
+    model.encoder.register_forward_pre_hook(lambda *_: started.append(1))
+    if has_hook:
+        model.encoder.register_forward_hook(lambda *_: ended.append(1))
+    real = inputs["attention_mask"].bool()
+    assert_close(model(**inputs)[0][real], plain(**inputs)[0][real])
+    assert (len(started), len(ended)) == (passes, has_hook)
+
+
 def test_a_callers_error_is_raised_and_costs_no_speed():
     model = adapt(build("BertModel"))
     seen, inputs = watch(model.encoder), padded(prompts())

@@ -5,18 +5,20 @@ from collections.abc import Hashable
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import Cache
 
 from ..._scope.call import FINAL
+from ..._tensor.internals import tree_map_only
 from .context import Setting
 from .conventions import Given, is_head
 from .late_cache import late_cache
 from .linear_layers import RealRows
 from .packing import Packing
 from .padded import PaddedCall
-from .trial import CacheDiffers, Trial, at_marked, described, in_cache
-from .twin import snapshot_of
+from .trial import CacheDiffers, Leaves, Trial, at_marked, described, in_cache, leaves
+from .twin import shows_its_calls, snapshot_of
 
 if TYPE_CHECKING:
     from .forward import _Forward
@@ -67,6 +69,7 @@ class Router:
     def __init__(self, forward: "_Forward", call: PaddedCall, unset: Given) -> None:
         """`unset` has the arguments that are None."""
         self.forward, self.call, self.unset = forward, call, unset
+        self.outputs: list[Any] = []  # has the call's, if it has run as part of a trial
 
     def as_before(self, given: Given) -> Any:
         return self.forward.as_before(given, self.unset)
@@ -107,7 +110,7 @@ class Router:
 
         return Trial(self.call.model, padded)
 
-    def compare(self, trial: Trial, plan: Plan) -> None:
+    def _run_in(self, trial: Trial, plan: Plan) -> None:
         """This router is the twin's."""
         masks: list[Tensor] = []
 
@@ -115,15 +118,43 @@ class Router:
             output, masks[:] = self._on_route(plan)
             return output
 
+        self._compare(trial, plan, trial.run(packed), masks)
+
+    def _compare(self, trial: Trial, plan: Plan, got: Leaves, masks: list[Tensor]) -> None:
         def compared(path: str, x: Tensor) -> Tensor:
             if in_cache(path):  # No later call reads it at a masked position.
                 return at_marked(x, [*masks, *(~masked for masked in self.call.masked.values())])
             # Code that runs padded does not keep the padding from winning among scores.
             return x if x.dim() == 2 and not plan.routes[0].packs else at_marked(x, masks)
 
-        trial.expect_same(trial.run(packed), compared)
+        trial.expect_same(got, compared)
 
-    def _tried(self, plan: Plan) -> Plan:
+    def _passes_by_itself(self, trial: Trial, rows: list[int], plan: Plan) -> bool:
+        """The call can be the trial's packed run, if nobody could tell that a miss was dropped."""
+        call = self.call
+        has_loss = any(isinstance(x, Tensor) and x.dim() == 0 for x in trial.want.values())
+        if (
+            not (plan.routes[0].packs and trial.is_telling)
+            or (has_loss or trial.chance.would_draw or call.caches or shows_its_calls(call.model))
+            or any(map(torch.is_autocast_enabled, trial.devices))
+        ):
+            return False
+
+        def sampled(x: Tensor) -> Tensor:
+            return x.detach().unflatten(0, (call.batch, -1))[rows].flatten(0, 1)
+
+        try:
+            output, masks = self._on_route(plan)
+            got = tree_map_only(Tensor, sampled, dict(leaves(output)))
+            self._on_twin(trial.twin, rows)._compare(trial, plan, got, [*map(sampled, masks)])
+        except FINAL:
+            raise
+        except Exception:  # The twin shows whether the model is the cause.
+            return False
+        self.outputs.append(output)
+        return True
+
+    def _tried(self, plan: Plan, may_run: bool = False) -> Plan:
         """The plan from its first route that passes the trial."""
         if plan.is_tried or not plan.routes:
             return plan
@@ -131,11 +162,13 @@ class Router:
         # An argument may have no row for each sequence, as a list of images has not.
         with contextlib.suppress(Exception):
             trial = self._trial_on(rows)
+        if may_run and trial and self._passes_by_itself(trial, rows, plan):
+            return plan._replace(is_tried=True)
         while plan.routes:
             try:
                 if trial is None or (rows != every and not trial.is_telling):
                     rows, trial = every, self._trial_on(every)
-                self._on_twin(trial.twin, rows).compare(trial, plan)
+                self._on_twin(trial.twin, rows)._run_in(trial, plan)
                 return plan._replace(is_tried=trial.is_telling)
             except FINAL:
                 raise
@@ -146,15 +179,16 @@ class Router:
                 plan = plan.without_first(error)
         return plan
 
-    def plan(self) -> tuple[Hashable, Plan]:
+    def plan(self, may_run: bool = False) -> tuple[Hashable, Plan]:
         key = self.call.key()
-        return key, self._tried(self.forward.learned.routes.get(key) or _first_plan(self.call))
+        known = self.forward.learned.routes.get(key)
+        return key, self._tried(known or _first_plan(self.call), may_run)
 
     def run(self) -> Any:
-        key, plan = self.plan()
+        key, plan = self.plan(may_run=True)
         while plan.routes:
             try:
-                output, _ = self._on_route(plan)
+                output = self.outputs.pop() if self.outputs else self._on_route(plan)[0]
                 break
             except FINAL:
                 raise

@@ -98,7 +98,7 @@ class Trial:
     """Each of its functions gets a twin of the model, and gives that twin's output."""
 
     def __init__(self, model: nn.Module, padded: Callable[[Any], Any]) -> None:
-        self.twin, self.keeps_autocast = twin_of(model), False
+        self.twin, self.keeps_autocast, self.chance = twin_of(model), False, WithoutChance()
         self.devices = {p.device.type for p in model.parameters()} - {"meta"}
         try:
             self.want = self.run(padded)
@@ -110,7 +110,7 @@ class Trial:
 
     def run(self, function: Callable[[Any], Any]) -> Leaves:
         with contextlib.ExitStack() as stack:
-            for context in (torch.no_grad(), Setting(is_trial=True), WithoutChance()):
+            for context in (torch.no_grad(), Setting(is_trial=True), self.chance):
                 stack.enter_context(context)
             for device in () if self.keeps_autocast else self.devices:
                 stack.enter_context(torch.autocast(device, enabled=False))

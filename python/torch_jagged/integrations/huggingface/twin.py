@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ..._freeze import thaw
 from ..._freeze.layers import StandsForForward
 from ..._freeze.plans import Plans
+from ..._scope.modules import forward_hooks_of, modules_in
 from ..._scope.twins import Move, twins_of
 from .linear_layers import after
 from .methods import Method
@@ -22,6 +23,11 @@ from .methods import Method
 def _is_kept(hook: Any) -> bool:
     """transformers collects hidden states with hooks."""
     return hook is after or getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
+
+
+def shows_its_calls(model: nn.Module) -> bool:
+    """Whether a call may leave traces, in a forward hook or in what training updates."""
+    return any(m.training or not all(map(_is_kept, forward_hooks_of(m))) for m in modules_in(model))
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -89,19 +95,24 @@ _NOISE = {"rand": 0.999, "uniform": 1.0, "randn": 0.0, "normal": 0.0, "bernoulli
 class WithoutChance(TorchFunctionMode):
     """On this thread, a model in training drops nothing and draws no random number."""
 
+    would_draw = False
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _RATES:
             place, rate = _RATES[name]
+            self.would_draw |= bool(args[place] if place < len(args) else kwargs.get(rate))
             if place < len(args):
                 return func(*args[:place], 0.0, *args[place + 1 :], **kwargs)
             return func(*args, **kwargs | {rate: 0.0})
         if "dropout" in name:
+            self.would_draw |= kwargs.get("training") is not False
             return args[0] if args else kwargs["input"]
         if not _is_random(name):
             return func(*args, **kwargs)
+        self.would_draw = True
         number = _NOISE.get(name.removesuffix("_").removesuffix("_like"))
         if number is None:
             raise NotImplementedError(f"it draws random numbers with {name}")
