@@ -1,5 +1,6 @@
 #include "python/plan.h"
 
+#include "core/layout/offsets.h"
 #include "ops/jagged/packed_weights.h"
 #include "plan/plan.h"
 #include "python/guarded.h"
@@ -122,6 +123,13 @@ py::object run(const Plan& plan, const std::vector<Tensor>& inputs) {
   return list;
 }
 
+// A short query's plan has pushed ATen's code out of the caches, which makes a plain loop faster.
+bool holds_only_ones(const Tensor& mask) {
+  const Tensor flat = mask.reshape(-1);
+  return is_host_vector(flat) ? std::ranges::count(numbers(flat), 1) == flat.numel()
+                              : flat.eq(1).all().item<bool>();
+}
+
 } // namespace
 
 void define_plan(py::module_& module) {
@@ -147,6 +155,7 @@ void define_plan(py::module_& module) {
       .def("finish", torch::wrap_pybind_function(finish))
       .def("run", torch::wrap_pybind_function(run));
   define_watch(module);
+  define(module, "holds_only_ones", holds_only_ones);
   define(module, "forget_packed", PackedWeight::forget);
 }
 

@@ -75,7 +75,12 @@ void check(Linear problem, int64_t columns, bool is_extreme, bool is_packed = tr
     }
     return values;
   };
-  const std::vector<float> weights = draw(columns * depth, 127, 1);
+  std::vector<float> weights = draw(columns * depth, 127, 1);
+  for (int64_t i = 0; problem.type == WeightType::Int8 && i < columns * depth; ++i) {
+    if (const int64_t k = i % depth; k % kInt8Run != 0 || k / kPanel % 2 != 0) {
+      weights[i] = std::trunc(weights[i] / 7); // so that a run stays within its sum
+    }
+  }
   const std::vector<float> x = draw(rows * depth, 1000, 1e-5F);
   const std::vector<float> bias = draw(columns, 100, 0.01F);
   const std::vector<float> residual = draw(rows * columns, 100, 0.01F);
@@ -87,10 +92,11 @@ void check(Linear problem, int64_t columns, bool is_extreme, bool is_packed = tr
   const std::vector<uint32_t> words = packed(problem.type, weights, columns, depth);
   std::vector<float> out(rows * columns, NAN);
   const Columns exact(weights, columns, depth);
-  const Projection projection =
+  Projection projection =
       is_packed
           ? Projection{columns, words.data(), scales.data(), bias.data(), out.data(), 0, 0, &exact}
           : Projection{columns, weights.data(), nullptr, bias.data(), out.data(), depth, 1};
+  projection.is_halved = problem.type == WeightType::BFloat16;
   problem.x = x.data();
   problem.row_stride = depth;
   problem.projections = std::span(&projection, 1);
@@ -118,8 +124,9 @@ TEST(Linear, EveryFormatShapeAndActivation) {
   for (const WeightType type : {WeightType::Float32, WeightType::BFloat16, WeightType::Int8}) {
     for (const bool dots : {false, true}) {
       int turn = 0;
-      for (const int64_t rows : {0, 1, 5, 12, 21, 200}) {
-        for (const auto& [depth, columns] : {std::pair{1, 1}, {7, 33}, {64, 32}, {70, 17}}) {
+      for (const int64_t rows : {0, 1, 3, 5, 7, 12, 21, 200}) {
+        for (const auto& [depth, columns] :
+             {std::pair{1, 1}, {7, 33}, {64, 32}, {70, 17}, {40, 5}}) {
           check({.type = type,
                  .rows = rows,
                  .depth = depth,

@@ -14,6 +14,13 @@ namespace jagged::kernels::cpu {
 constexpr int64_t kPanel = 16;
 constexpr int64_t kPanelPair = 2 * kPanel;
 
+// A run is this many words of int8 weights, from a multiple of it on. In the same half of its
+// words, the positive weights sum to kInt8RunSum at most, and so do the negative ones. Their
+// products with inputs of 7 bits then sum to less than 2^15, which spares a CPU without dot
+// products most of its widening.
+constexpr int kInt8Run = 2;
+constexpr int kInt8RunSum = 258;
+
 enum class WeightType : uint8_t { Float32, BFloat16, Int8 };
 enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu };
 
@@ -38,6 +45,8 @@ struct Projection {
   // strides. Such a projection must be the only one.
   int64_t column_stride = 0, depth_stride = 0;
   const ExactWeights* exact = nullptr; // for int8
+  // The weights are packed as bfloat16. For a float32 product, that must have changed none of them.
+  bool is_halved = false;
 };
 
 // Layer norm, or RMS norm if it is not centred, of each row.
@@ -57,6 +66,8 @@ struct Linear {
   std::span<const Projection> projections;
   Activation activation = Activation::None;
   const float* residual = nullptr; // contiguous, and only for a single projection
+  bool multiplies = false;         // by the residual, in place of adding it
+  float* slopes = nullptr;         // gets the activation's derivative; like `residual` in form
   // There are two projections with one `out`, which gets activation(first) * second.
   bool is_gated = false;
   const RowNorm* norm = nullptr; // of x, before the products

@@ -3,6 +3,7 @@
 #include "core/tensor/wrap.h"
 #include "core/tracing/untraced_op.h"
 #include "ops/jagged/define.h"
+#include "ops/jagged/linear.h"
 #include "ops/jagged/packed_weights.h"
 #include "ops/jagged/recycling.h"
 
@@ -15,14 +16,6 @@ using Optionals = c10::List<OptionalTensor>;
 using Type = std::optional<at::ScalarType>;
 
 constexpr const char* kOp = "freeze";
-
-cpu::Activation activation_named(std::string_view name) {
-  constexpr std::array<std::string_view, 5> kNames{"none", "relu", "gelu", "gelu_tanh", "silu"};
-  const auto found = std::ranges::find(kNames, name);
-  TORCH_CHECK_VALUE(found != kNames.end(), kOp,
-                    ": activation must be none, relu, gelu, gelu_tanh or silu, but got ", name);
-  return static_cast<cpu::Activation>(found - kNames.begin());
-}
 
 cpu::WeightType weight_type(at::ScalarType type) {
   TORCH_CHECK_TYPE(type == at::kFloat || type == at::kBFloat16 || type == at::kChar, kOp,
@@ -102,7 +95,7 @@ std::vector<Tensor> packed_linear(const Backend&, In x, at::TensorList weights, 
   Floats floats(x);
   cpu::Linear problem{.type = weight_type(type),
                       .x = floats("the input", x, x.sym_sizes()),
-                      .activation = activation_named(activation),
+                      .activation = activation_named(kOp, activation),
                       .is_gated = is_gated};
   SymShape shape(x.sym_sizes().begin(), x.sym_sizes().end());
   std::vector<Tensor> results;
@@ -121,7 +114,8 @@ std::vector<Tensor> packed_linear(const Backend&, In x, at::TensorList weights, 
     if (!is_opaque(x)) {
       const Layer& layer = layers.emplace_back(weights[i], type);
       projections.push_back({weights[i].size(0), layer.packed->panels(), layer.packed->scales(),
-                             bias, results.back().data_ptr<float>(), 0, 0, &layer});
+                             bias, results.back().data_ptr<float>(), 0, 0, &layer,
+                             layer.packed->is_halved()});
     }
   }
   problem.residual = floats("the residual", residual, shape);

@@ -1,7 +1,6 @@
 #include "ops/jagged/linear.h"
 
 #include "core/tracing/untraced_op.h"
-#include "kernels/cpu/linear.h"
 #include "ops/jagged/define.h"
 #include "ops/jagged/recycling.h"
 
@@ -38,33 +37,79 @@ bool may_round_operands() {
   return precision == at::Float32Precision::BF16 || precision == at::Float32Precision::TF32;
 }
 
-Tensor linear(const Backend& backend, const Tensor& x, const Tensor& weight,
-              const OptionalTensor& given_bias) {
-  if (backend.kernels == nullptr || !fits_kernel(x, weight, given_bias.value_or(Tensor()))) {
-    return at::linear(x, weight, given_bias);
-  }
-  const int64_t columns = weight.size(0);
-  const int64_t depth = weight.size(1);
+Tensor new_result(const Tensor& x, const Tensor& weight) {
+  const SymShape shape = concat(x.sym_sizes().slice(0, x.dim() - 1), {weight.sym_size(0)});
+  // A result that a backward pass may keep should take no more than it needs.
+  return is_opaque(x) || at::GradMode::is_enabled() ? at::empty_symint(shape, x.options())
+                                                    : new_recycled(x, shape);
+}
+
+// `problem` has only what follows the product.
+void multiply(cpu::Linear problem, const Tensor& x, const Tensor& weight,
+              const OptionalTensor& given_bias, const Tensor& out) {
   // Rows may overlap, as the windows of a convolution do.
   const Tensor rows = x.dim() == 2 && x.stride(1) == 1 ? x : x.contiguous();
   const Tensor bias = given_bias && given_bias->defined() ? given_bias->contiguous() : Tensor();
-  Dims shape(x.sizes());
-  shape.back() = columns;
-  // A result that a backward pass may keep should take no more than it needs.
-  Tensor out = at::GradMode::is_enabled() ? at::empty(shape, x.options())
-                                          : new_recycled(x, c10::fromIntArrayRefSlow(shape));
-  const cpu::Projection projection{columns,
+  const cpu::Projection projection{weight.size(0),
                                    weight.const_data_ptr(),
                                    nullptr,
                                    bias.defined() ? bias.const_data_ptr<float>() : nullptr,
                                    out.data_ptr<float>(),
                                    weight.stride(0),
                                    weight.stride(1)};
-  cpu::linear_kernels().linear({cpu::WeightType::Float32, x.numel() / depth, depth,
-                                rows.const_data_ptr<float>(), x.dim() == 2 ? rows.stride(0) : depth,
-                                std::span(&projection, 1)});
+  problem.depth = weight.size(1);
+  problem.rows = x.numel() / problem.depth;
+  problem.x = rows.const_data_ptr<float>();
+  problem.row_stride = x.dim() == 2 ? rows.stride(0) : problem.depth;
+  problem.projections = std::span(&projection, 1);
+  cpu::linear_kernels().linear(problem);
+}
+
+Tensor linear(const Backend& backend, const Tensor& x, const Tensor& weight,
+              const OptionalTensor& bias) {
+  if (backend.kernels == nullptr || !fits_kernel(x, weight, bias.value_or(Tensor()))) {
+    return at::linear(x, weight, bias);
+  }
+  Tensor out = new_result(x, weight);
+  multiply({cpu::WeightType::Float32}, x, weight, bias, out);
   return out;
 }
+
+// activation(linear(x)) * factor, and if asked for, the activation's slope. Graph passes call it.
+std::vector<Tensor> fused_linear(const Backend&, const Tensor& x, const Tensor& given_weight,
+                                 const OptionalTensor& bias, std::string_view activation,
+                                 const OptionalTensor& given_factor, bool gives_slopes) {
+  constexpr const char* kOp = "jagged::_fused_linear";
+  const cpu::Activation kind = activation_named(kOp, activation);
+  const bool is_shared = !is_opaque(x) && given_weight.dim() == 2 && given_weight.stride(0) == 0;
+  const Tensor weight = is_shared ? given_weight.clone(at::MemoryFormat::Contiguous) : given_weight;
+  TORCH_CHECK(is_opaque(x) || fits_kernel(x, weight, bias.value_or(Tensor())), kOp,
+              ": expected a float32 layer on the CPU, but got a ", x.toString(), " of shape ",
+              x.sym_sizes(), " and a weight of shape ", weight.sym_sizes());
+  std::vector results{new_result(x, weight)};
+  if (gives_slopes) {
+    results.push_back(new_result(x, weight));
+  }
+  if (is_opaque(x)) {
+    return results;
+  }
+  const Tensor factor = given_factor ? given_factor->contiguous() : Tensor();
+  TORCH_CHECK(!given_factor || (is_plain_float(factor) && factor.is_same_size(results[0])), kOp,
+              ": the factor must be float32 of shape ", results[0].sizes(), ", but got a ",
+              factor.toString(), " of shape ", factor.sizes());
+  multiply({.type = cpu::WeightType::Float32,
+            .activation = kind,
+            .residual = given_factor ? factor.const_data_ptr<float>() : nullptr,
+            .multiplies = true,
+            .slopes = gives_slopes ? results[1].data_ptr<float>() : nullptr},
+           x, weight, bias, results[0]);
+  return results;
+}
+
+using Option = const OptionalTensor&;
+constinit const prim::Primitive<std::vector<Tensor>(prim::In, prim::In, Option, std::string_view,
+                                                    Option, bool)>
+    kFusedLinear{"_fused_linear"};
 
 // For dense or jagged input: the kernel where it pays, and otherwise ATen's linear.
 Tensor faster_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
@@ -91,6 +136,14 @@ Gradients linear_derivative(const Recorded& r) {
 }
 
 } // namespace
+
+cpu::Activation activation_named(std::string_view op, std::string_view name) {
+  constexpr std::array<std::string_view, 5> kNames{"none", "relu", "gelu", "gelu_tanh", "silu"};
+  const auto found = std::ranges::find(kNames, name);
+  TORCH_CHECK_VALUE(found != kNames.end(), op,
+                    ": activation must be none, relu, gelu, gelu_tanh or silu, but got ", name);
+  return static_cast<cpu::Activation>(found - kNames.begin());
+}
 
 bool fits_linear_kernel(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   // Modes, autocast and lower precisions expect to meet ATen's own products. A checkpoint's two
@@ -125,7 +178,11 @@ bool linear_kernel_will_pay(const Tensor& x, const Tensor& weight, const Tensor&
 
 std::vector<Definition> linear_primitives() {
   return {define(prim::linear, "(Tensor x, Tensor weight, Tensor? bias) -> Tensor", linear,
-                 {linear_derivative, Keep::Factors})};
+                 {linear_derivative, Keep::Factors}),
+          define(kFusedLinear,
+                 "(Tensor x, Tensor weight, Tensor? bias, str activation, Tensor? factor, "
+                 "bool gives_slopes) -> Tensor[]",
+                 fused_linear)};
 }
 
 } // namespace jagged

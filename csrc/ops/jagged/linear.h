@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/op_handle.h"
+#include "kernels/cpu/linear.h"
 
 namespace jagged {
 namespace prim {
@@ -18,6 +19,8 @@ bool fits_linear_kernel(const Tensor& x, const Tensor& weight, const Tensor& bia
 bool linear_kernel_pays(const Tensor& x, const Tensor& weight, const Tensor& bias);
 // The same for the fake tensors of a tracer, whose graph will run on a batch's rows.
 bool linear_kernel_will_pay(const Tensor& x, const Tensor& weight, const Tensor& bias);
+
+kernels::cpu::Activation activation_named(std::string_view op, std::string_view name);
 
 struct Definition;
 std::vector<Definition> linear_primitives();

@@ -104,6 +104,25 @@ int64_t shortfall(int64_t size, int64_t step) {
   return (step - size % step) % step;
 }
 
+// With zeros that fill the last panels and words.
+Tensor filled(const Tensor& rows, int64_t in_word) {
+  return at::constant_pad_nd(rows, {0, shortfall(rows.size(1), in_word * cpu::kPanel), 0,
+                                    shortfall(rows.size(0), cpu::kPanelPair)});
+}
+
+// For each column, the finest step at which its weights fit in bytes, and its runs in their sum.
+Tensor int8_scales(const Tensor& weight) {
+  const Tensor runs =
+      filled(weight.to(at::kFloat), 4)
+          .slice(0, 0, weight.size(0))
+          .reshape({weight.size(0), -1, 2, cpu::kPanel / cpu::kInt8Run, cpu::kInt8Run});
+  const Tensor sizes = runs.abs();
+  const Tensor larger_side = (sizes.sum(2).sum(3) + runs.sum(2).sum(3).abs()).amax({1, 2}) / 2;
+  // Rounding may add a half to each of a run's weights.
+  return at::maximum(sizes.flatten(1).amax(1) / 127,
+                     larger_side / (cpu::kInt8RunSum - cpu::kInt8Run));
+}
+
 } // namespace
 
 uint64_t content_stamp(const Tensor& x) {
@@ -149,13 +168,14 @@ PackedWeight::PackedWeight(const Tensor& weight, at::ScalarType type)
   const at::AutoDispatchBelowADInplaceOrView below;
   Tensor rows = weight;
   if (type == at::kChar) {
-    const Tensor scale = weight.abs().amax(1).to(at::kFloat) / 127;
+    const Tensor scale = int8_scales(weight);
     rows = (weight / scale.unsqueeze(1)).nan_to_num_(0).round_().clamp_(-127, 127);
     scales_ = at::stack({scale, rows.sum(1)});
+  } else if (type == at::kFloat && at::equal(weight.to(at::kBFloat16).to(weight.dtype()), weight)) {
+    type = at::kBFloat16;
   }
   const auto in_word = static_cast<int64_t>(4 / c10::elementSize(type));
-  rows = at::constant_pad_nd(rows.to(type), {0, shortfall(weight.size(1), in_word * cpu::kPanel), 0,
-                                             shortfall(weight.size(0), cpu::kPanelPair)});
+  rows = filled(rows.to(type), in_word);
   rows = rows.reshape({rows.size(0) / cpu::kPanel, cpu::kPanel, -1, in_word, cpu::kPanel});
   panels_ = in_shared_block(rows.permute({0, 2, 4, 1, 3}));
 }

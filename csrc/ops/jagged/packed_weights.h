@@ -27,6 +27,8 @@ class PackedWeight {
   ~PackedWeight();
 
   const void* panels() const { return panels_.const_data_ptr(); }
+  // A float32 weight that came from bfloat16 is stored as that, which halves a product's reading.
+  bool is_halved() const { return panels_.scalar_type() == at::kBFloat16; }
   const float* scales() const;
   // See ExactWeights. Each is copied from `weight` when it is first asked for.
   const float* exact_weights(const Tensor& weight, int64_t input) const;

@@ -87,9 +87,9 @@ def has_effect(node: Any) -> bool:
 
 def is_view(node: Any) -> bool:
     """Whether its result always shows its first argument's memory, whatever the strides."""
-    return (
-        is_op(node)
-        and node.target.is_view
+    return is_op(node) and bool(
+        node.meta.get("is_view")
+        or node.target.is_view
         and isinstance(value_of(node), Tensor)
         and storage_of(value_of(node)) == storage_of(value_of(node.args[0]))
         and not calls(node, "as_strided")
@@ -144,6 +144,8 @@ def replace(old: fx.Node, new: fx.Node) -> None:
     """Unless its users could tell them apart. What only `old` needed is erased."""
     is_same = form_of(old) == form_of(new)
     if is_same:
+        for user in old.users:  # Their fake values go on showing the old memory.
+            user.meta["is_view"] = is_view(user)
         old.replace_all_uses_with(new)
     erase_unused(old if is_same else new)
 

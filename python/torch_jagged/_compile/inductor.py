@@ -1,4 +1,4 @@
-"""Runs a plan's passes on the graphs that Inductor compiles, if they have frozen layers.
+"""Runs a plan's passes on the graphs that Inductor compiles.
 
 Private parts of torch, and why no supported way exists:
 - `torch._inductor`: its settings for custom passes are documented, but have no public name.
@@ -8,24 +8,20 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import fx
 
 
-def with_passes(module: fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
-    if not module.graph.find_nodes(
-        op="call_function", target=torch.ops.jagged._frozen_linear.default
-    ):
-        return contextlib.nullcontext()
-
+def with_passes() -> contextlib.AbstractContextManager[Any]:
     from torch._inductor import config  # These three are slow to import.
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
     from . import passes
+    from .graphs import nodes_of
 
     class FuseProducts(CustomGraphPass):
         def __call__(self, graph: fx.Graph) -> None:
-            passes.fuse_products(graph)
+            if any(nodes_of(graph, "_linear", "_packed_linear")):
+                passes.fuse_products(graph)
 
         def uuid(self) -> Any:
             return get_hash_for_files(tuple(map(str, Path(passes.__file__).parent.glob("*.py"))))

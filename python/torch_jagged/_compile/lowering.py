@@ -377,7 +377,7 @@ class _Backend:
         token = lowered.set(True)
         try:
             lowering = _Lowering(dense, examples, self.output)
-            with with_passes(dense):
+            with with_passes():
                 compiled = self.backend(dense, lowering.examples)
         except (_Unserved, NotImplementedError, GuardOnDataDependentSymNode) as reason:
             _warn(str(reason).partition("\n")[0])

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from oracle import tokens
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_jagged
@@ -118,3 +119,16 @@ def test_an_exported_model_runs_from_cpp(tmp_path):
     subprocess.run(["cmake", "--build", tmp_path], check=True)
     assert "[5, 32]" in subprocess.check_output([tmp_path / "run", tmp_path], text=True)
     assert "python" not in subprocess.getoutput(f"ldd {tmp_path}/run | cut -d= -f1")
+
+
+@pytest.mark.parametrize("activation", [nn.GELU(), nn.GELU("tanh"), nn.SiLU()], ids=str)
+def test_a_training_step_has_its_activation_in_the_products(activation):
+    model = nn.Sequential(nn.Linear(32, 48), activation, nn.Linear(48, 32))
+    rows = [torch.randn(n, 32) for n in (5, 1, 20)]
+    compiled = torch.compile(lambda x: model(x).sin().sum(), fullgraph=True)
+    with torch.profiler.profile() as recorded:
+        got = torch.autograd.grad(compiled(torch_jagged.collate(rows)), list(model.parameters()))
+    want = torch.autograd.grad(model(torch.cat(rows)).sin().sum(), list(model.parameters()))
+    torch.testing.assert_close(got, want)
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        assert sum(e.name == "jagged::_fused_linear" for e in recorded.events()) >= 2

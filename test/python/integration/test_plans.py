@@ -106,6 +106,7 @@ def written_through_a_view(m, x):
 # fmt: off
 STEPS = {
     "aliases": (lambda m, x: m.a(x.detach().mT.mT[:].float()).contiguous(), "product"),
+    "views of a fused step": (lambda m, x: m.c(F.silu(m.a(x)).mT.mT), "product product"),
     "constants": (lambda m, x: m.a(x) * m.b(m.table.exp()), "product mul"),
     "equal steps": (lambda m, x: m.a(x.sin() / x.sin()), "sin div product"),
     "siblings": (lambda m, x: m.a(x).maximum(m.b(x)) - m.c(x), "product maximum sub"),

@@ -52,9 +52,32 @@ def test_a_row_gets_one_result_in_any_batch(dtype):
     (whole,) = ops._packed_linear(x, [weight], [None], dtype)
     for count in (1, 2, 5, 13):
         (part,) = ops._packed_linear(x[:count], [weight], [None], dtype)
-        torch.testing.assert_close(
-            part, whole[:count], rtol=0, atol=1e-4 * (dtype == torch.bfloat16)
-        )
+        assert torch.equal(part, whole[:count])
+
+
+@pytest.mark.parametrize("rows", [1, 11, 100])
+def test_weights_that_came_from_bfloat16_keep_float32s_result(rows):
+    x, short, other = torch.randn(rows, 80), torch.randn(70, 80).bfloat16(), torch.randn(70, 80)
+    full = torch.cat([short.float(), other[:1]])
+    got = ops._packed_linear(x, [short.float(), other], [None, None], torch.float32)
+    assert torch.equal(got[0], ops._packed_linear(x, [full], [None], torch.float32)[0][:, :-1])
+    assert_near(got[1], x @ other.T, torch.float32)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_int8_sums_of_one_sign_do_not_overflow(sign):
+    x, weight = 1 + torch.rand(7, 200) / 100, sign * (1 + torch.rand(40, 200))
+    assert_near(ops._packed_linear(x, [weight], [None], torch.int8)[0], x @ weight.T, torch.int8)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_product_gives_its_activations_slopes(activation):
+    x, weight, bias, factor = map(torch.randn, [(50, 20), (37, 20), (37,), (50, 37)])
+    got, slopes = ops._fused_linear(x, weight, bias, activation, factor, True)
+    before = F.linear(x, weight, bias).double().requires_grad_()
+    want = ACTIVATIONS[activation](before)
+    torch.testing.assert_close(got, (want * factor).float())
+    torch.testing.assert_close(slopes, torch.autograd.grad(want.sum(), before)[0].float())
 
 
 def test_large_features_cost_int8_no_precision():

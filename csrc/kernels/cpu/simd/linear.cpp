@@ -1,19 +1,12 @@
 // Linear layers: a thread packs a chunk of input rows, and sweeps the weights past it.
 #include "kernels/cpu/parallel.h"
-#include "kernels/cpu/simd/activations.h"
-#include "kernels/cpu/simd/linear_formats.h"
-#include "kernels/cpu/simd/quantisation.h"
+#include "kernels/cpu/simd/linear_epilogue.h"
 #include "kernels/cpu/simd/tiles.h"
 
 namespace jagged::kernels::cpu::CPU_CAPABILITY {
 namespace {
 
-constexpr int64_t kWidth = Floats::size();
-// The block of results that stays in registers: 12 of AVX2's 16, or 24 of AVX-512's 32.
-constexpr int kRows = kRegisterBytes == 64 ? 12 : 6;
-constexpr int64_t kColumns = 2 * kWidth;
 constexpr int64_t kMostRows = 16 * int64_t{kRows}; // of a chunk
-constexpr int64_t kStreamed = 512; // words, by which a stream of weights is asked for ahead
 constexpr int64_t kChunkBytes = int64_t{256} << 10;
 
 constexpr int weights_in_word(WeightType type) {
@@ -45,120 +38,6 @@ C10_ALWAYS_INLINE Words to_words(const Read& read, const Quantisation& quantisat
   }
 }
 
-// The sums of one block, before the bias.
-struct alignas(64) Block {
-  std::array<int32_t, kRows * kColumns> words;
-};
-
-// Where a block's results go, and what is done to them first.
-struct Target {
-  const Projection& projection;
-  Activation activation;
-  const float* other; // shaped as the results, or null
-  bool multiplies;    // by `other`, which is otherwise added
-  int64_t row, rows, column;
-};
-
-// Turns sums of products of bytes into floats. The outliers' rows count from `first`.
-void dequantise(Block& block, const Target& target, const Quantisation* quantisations,
-                std::span<const Outlier> outliers, int64_t first) {
-  const int64_t columns = target.projection.columns;
-  for (int64_t n = 0; n < kColumns && target.column + n < columns; n += kWidth) {
-    const int64_t column = target.column + n;
-    const int64_t count = std::min(kWidth, columns - column);
-    const Floats scale = fetch(target.projection.scales + column, count);
-    const Floats total = fetch(target.projection.scales + columns + column, count);
-    int32_t* const sums = &block.words[n];
-#pragma GCC unroll 2
-    for (int64_t r = 0, rows = target.rows; r < rows; ++r) {
-      const Quantisation q = quantisations[r];
-      const Floats sum =
-          at::vec::convert_to_fp_of_same_size<float>(Words::loadu(sums + r * kColumns));
-      as_words(at::vec::fmadd(Floats(-q.zero), total, sum) * (scale * Floats(q.scale)))
-          .store(sums + r * kColumns);
-    }
-    for (const Outlier& outlier : outliers) {
-      int32_t* const sum = sums + (outlier.row - first) * kColumns;
-      __builtin_prefetch(outlier.weights + column + kPanelPair);
-      as_words(at::vec::fmadd(Floats(outlier.value), fetch(outlier.weights + column),
-                              as_floats(Words::loadu(sum))))
-          .store(sum);
-    }
-  }
-}
-
-template <Activation kKind, bool kPartial>
-void finish_as(const Block& block, const Target& target) {
-  const Projection& projection = target.projection;
-  const int64_t stride = projection.columns;
-  const float* const other = target.other;
-  const bool multiplies = target.multiplies;
-  for (int64_t n = 0; n < kColumns && target.column + n < stride; n += kWidth) {
-    const int64_t column = target.column + n;
-    const int64_t count = kPartial ? std::min(kWidth, stride - column) : kWidth;
-    const Floats bias = projection.bias ? fetch(projection.bias + column, count) : Floats(0);
-    float* const out = projection.out;
-    int64_t at = target.row * stride + column;
-#pragma GCC unroll 2
-    for (int64_t r = 0, rows = target.rows; r < rows; ++r, at += stride) {
-      Floats y = activate<kKind>(as_floats(Words::loadu(&block.words[r * kColumns + n])) + bias);
-      if (other != nullptr) {
-        y = multiplies ? y * fetch(other + at, count) : y + fetch(other + at, count);
-      }
-      store(out + at, y, count);
-    }
-  }
-}
-
-void finish(const Block& block, const Target& target) {
-  const bool is_partial = target.column + kColumns > target.projection.columns;
-  unroll<5>([&](auto i) {
-    if (constexpr auto kKind = static_cast<Activation>(i()); kKind == target.activation) {
-      (is_partial ? finish_as<kKind, true> : finish_as<kKind, false>)(block, target);
-    }
-  });
-}
-
-// The weights that the next block of columns will need, asked for a few cache lines at a time.
-struct Lookahead {
-  const int32_t* next;
-  int64_t pairs;  // of cache lines, for each group of words
-  int64_t stride; // from one pair to the next
-};
-
-// Inputs are packed in groups of 16 words, as [group][step][row][word].
-template <class Format, int R>
-void multiply(const int32_t* inputs, const int32_t* weights, int64_t groups, Lookahead ahead,
-              Block& block) {
-  const int64_t second = kWidth == kPanel ? groups * kPanel * kPanel : kWidth;
-  std::array<Words, size_t{2} * R> sums;
-  unroll<2 * R>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE { sums[i] = Words(0); });
-  for (int64_t group = 0; group < groups; ++group, inputs += Format::kSteps * kRows * kPanel) {
-    for (int64_t pair = 0; pair < ahead.pairs; ++pair, ahead.next += ahead.stride) {
-      __builtin_prefetch(ahead.next, 0, 2);
-      __builtin_prefetch(ahead.next + kPanel, 0, 2);
-    }
-#pragma GCC unroll 2
-    for (int64_t word = 0; word < kPanel; ++word, weights += kPanel) {
-      if constexpr (R < kRows / 2) { // So few rows wait for the memory.
-        __builtin_prefetch(weights + kStreamed, 0, 3);
-        __builtin_prefetch(weights + (kWidth == kPanel ? second : 0) + kStreamed, 0, 3);
-      }
-      unroll<Format::kSteps>([&](auto step) C10_ALWAYS_INLINE_ATTRIBUTE {
-        const Words left = Format::weight_part(Words::loadu(weights), step);
-        const Words right = Format::weight_part(Words::loadu(weights + second), step);
-        unroll<R>([&](auto r) C10_ALWAYS_INLINE_ATTRIBUTE {
-          const Words input(inputs[(step * kRows + r) * kPanel + word]);
-          sums[2 * r] = Format::add(sums[2 * r], input, left);
-          sums[2 * r + 1] = Format::add(sums[2 * r + 1], input, right);
-        });
-      });
-    }
-  }
-  unroll<2 * R>([&](auto i)
-                    C10_ALWAYS_INLINE_ATTRIBUTE { sums[i].store(&block.words[i * kWidth]); });
-}
-
 // Packs the pair of panels that begins at this column, from weights that are not packed.
 void pack_panels(const Projection& projection, int64_t first, int64_t depth, float* packed) {
   const int64_t size = round_up(depth, kPanel) * kPanel;
@@ -175,16 +54,13 @@ void pack_panels(const Projection& projection, int64_t first, int64_t depth, flo
 
 template <class Format>
 class Worker {
-  static constexpr bool kRounds = std::is_same_v<Format, RoundedFloat32>;
   static constexpr int kInWord = weights_in_word(Format::kType);
   static constexpr bool kInt8 = Format::kType == WeightType::Int8;
-  static constexpr int64_t kGroupWords = Format::kSteps * kRows * kPanel;
+  static constexpr int64_t kGroupWords = Format::kSteps * kRows * kPanel; // of inputs
 
  public:
   explicit Worker(const Linear& problem)
-      : problem_(problem),
-        groups_(kRounds ? round_up(ceil_div(problem.depth, kPanel), 2)
-                        : ceil_div(problem.depth, kInWord * kPanel)) {}
+      : problem_(problem), groups_(ceil_div(problem.depth, kInWord * kPanel)) {}
 
   // As many rows as leave room in the cache for the weights.
   int64_t most_rows() const {
@@ -195,13 +71,18 @@ class Worker {
   // Of the threads that share these rows, one `keeps` their norm.
   void load(Range rows, bool keeps) {
     rows_ = rows;
-    inputs_ = scratch_.tile(ceil_div(rows.size(), int64_t{kRows}), groups_ * kGroupWords);
+    blocks_ = ceil_div(rows.size(), int64_t{kRows});
+    // Blocks are of about one size, since a very small one would wait for its own sums.
+    for (int64_t b = 0; b <= blocks_; ++b) {
+      starts_[b] = b * rows.size() / blocks_;
+    }
+    inputs_ = scratch_.tile(blocks_, groups_ * kGroupWords);
     outliers_.clear();
     outliers_of_ = nullptr;
     const int64_t depth = problem_.depth;
     const RowNorm* const norm = problem_.norm;
     float* const spare = kInt8 || norm != nullptr ? row_.tile(1, depth).data : nullptr;
-    for (int64_t r = 0; r < rows.size(); ++r) {
+    for (int64_t r = 0, b = 0; r < rows.size(); b += static_cast<int64_t>(++r == starts_[b + 1])) {
       const float* row = problem_.x + (rows.begin + r) * problem_.row_stride;
       if (norm != nullptr) {
         float* const out =
@@ -217,10 +98,7 @@ class Worker {
         }
         quantisations_[r] = Quantisation::of(extent, Format::kLevels);
       }
-      // A block's spare rows repeat the last one, and their results are dropped.
-      for (int64_t i = r; i == r || (r + 1 == rows.size() && i < rows_computed(r + 1)); ++i) {
-        pack_row(row, inputs_.row(i / kRows) + i % kRows * kPanel, quantisations_[r]);
-      }
+      pack_row(row, inputs_.row(b) + (r - starts_[b]) * kPanel, quantisations_[r]);
     }
   }
 
@@ -231,9 +109,11 @@ class Worker {
         outlier.weights = projection.exact->of_input(outlier.input);
       }
     }
-    const int64_t pair_words = groups_ * kPanel * kPanelPair / (kRounds ? 2 : 1); // as stored
+    const bool is_halved = std::is_same_v<Format, Float32> && projection.is_halved;
+    const int64_t stored_groups = is_halved ? ceil_div(groups_, int64_t{2}) : groups_;
+    const int64_t pair_words = 2 * stored_groups * kGroup;
     const auto* stored = static_cast<const int32_t*>(projection.weights);
-    const int64_t blocks = ceil_div(rows_.size(), int64_t{kRows}) * (kPanelPair / kColumns);
+    const int64_t blocks = blocks_ * (kPanelPair / kColumns);
     const bool is_packed = projection.column_stride == 0;
     const int32_t* weights =
         is_packed ? stored + first / kPanelPair * pair_words : pack_pair(projection, first);
@@ -241,68 +121,60 @@ class Worker {
         is_packed ? weights + pair_words : stored + (first + kPanelPair) * projection.column_stride,
         first + kPanelPair >= projection.columns || (is_packed && blocks == 1)
             ? 0
-            : ceil_div(kPanel, blocks),
+            : ceil_div(is_halved ? kPanel / 2 : kPanel, blocks * Format::kSteps),
         projection.column_stride == 1 ? projection.depth_stride : kPanelPair};
-    weights = kRounds ? widened(weights) : weights;
     for (int64_t n = 0; n < kPanelPair && first + n < projection.columns; n += kColumns) {
-      sweep(projection, first + n, weights + n / kPanel * groups_ * kPanel * kPanel + n % kPanel,
-            ahead);
+      const Columns columns(weights + n / kPanel * stored_groups * kGroup + n % kPanel,
+                            stored_groups);
+      sweep(projection, first + n, columns, is_halved, ahead);
     }
   }
 
  private:
-  static int64_t rows_computed(int64_t rows) {
-    return rows % kRows == 1 ? rows : round_up(rows, kRows / 3);
-  }
-
   const int32_t* pack_pair(const Projection& projection, int64_t first) {
-    const int64_t depth = problem_.depth;
-    const Tile<float> panels = weights_.tile(2, groups_ * kPanel * kPanel);
-    pack_panels(projection, first, depth, panels.data);
+    const Tile<float> panels = weights_.tile(2, groups_ * kGroup);
+    pack_panels(projection, first, problem_.depth, panels.data);
     return reinterpret_cast<const int32_t*>(panels.data);
   }
 
-  // A pair of bfloat16 panels as float32 ones.
-  const int32_t* widened(const int32_t* pair) {
-    constexpr int64_t kGroup = kPanel * kPanel;
-    float* const wide = weights_.tile(2, groups_ * kGroup).data;
-    for (int64_t i = 0; i < groups_ * kGroup; i += kWidth) {
-      unroll<2>([&](auto step) C10_ALWAYS_INLINE_ATTRIBUTE {
-        as_floats(WidenedBFloat16::weight_part(Words::loadu(pair + i), step))
-            .store(wide + i + (i / kGroup + step) * kGroup);
-      });
-    }
-    return reinterpret_cast<const int32_t*>(wide);
+  template <class Own>
+  static auto multiplier(int64_t rows) {
+    static constexpr auto kAll = []<int... R>(std::integer_sequence<int, R...>) {
+      if constexpr (SumsInRuns<Own>) {
+        return std::array{&multiply_in_runs<Own, R + 1>...};
+      } else {
+        return std::array{&multiply<Own, R + 1>...};
+      }
+    }(std::make_integer_sequence<int, kRows>{});
+    return kAll[rows - 1];
   }
 
-  void sweep(const Projection& projection, int64_t column, const int32_t* weights,
+  void sweep(const Projection& projection, int64_t column, Columns weights, bool is_halved,
              Lookahead& ahead) {
     const bool is_factor = problem_.is_gated && &projection != problem_.projections.data();
+    const int64_t groups = groups_ * Format::kSteps;
     auto outliers = outliers_.cbegin();
-    for (int64_t b = 0; b * kRows < rows_.size();
-         ++b, ahead.next += ahead.pairs * groups_ * ahead.stride) {
-      const int64_t row = rows_.begin + b * kRows;
-      const int64_t rows = std::min<int64_t>(kRows, rows_.end - row);
+    for (int64_t b = 0; b < blocks_; ++b, ahead.next += ahead.pairs * groups * ahead.stride) {
+      const int64_t row = rows_.begin + starts_[b];
+      const int64_t rows = starts_[b + 1] - starts_[b];
       for (int64_t r = 0; r < rows; ++r) {
         request((row + r) * projection.columns + column, projection.out);
       }
-      unroll<4>([&](auto i) {
-        if (constexpr int kCount = std::max(i * kRows / 3, 1); rows_computed(rows) == kCount) {
-          multiply<Format, kCount>(inputs_.row(b), weights, groups_, ahead, block_);
-        }
-      });
+      (is_halved ? multiplier<HalvedWeights>(rows) : multiplier<Format>(rows))(
+          inputs_.row(b), weights, groups, ahead, block_);
       const Target target{projection,
                           is_factor ? Activation::None : problem_.activation,
+                          problem_.slopes,
                           is_factor ? projection.out : problem_.residual,
-                          is_factor,
+                          is_factor || problem_.multiplies,
                           row,
                           rows,
                           column};
       if constexpr (kInt8) {
         const auto first = outliers;
         outliers = std::find_if(first, outliers_.cend(),
-                                [&](const Outlier& x) { return x.row >= (b + 1) * kRows; });
-        dequantise(block_, target, &quantisations_[b * kRows], {first, outliers}, b * kRows);
+                                [&](const Outlier& x) { return x.row >= starts_[b + 1]; });
+        dequantise(block_, target, &quantisations_[starts_[b]], {first, outliers}, starts_[b]);
       }
       finish(block_, target);
     }
@@ -313,6 +185,9 @@ class Worker {
       __builtin_prefetch(out + at + n, 1, 3);
       if (problem_.residual != nullptr) {
         __builtin_prefetch(problem_.residual + at + n, 0, 3);
+      }
+      if (problem_.slopes != nullptr) {
+        __builtin_prefetch(problem_.slopes + at + n, 1, 3);
       }
     }
   }
@@ -327,8 +202,7 @@ class Worker {
                  : k < depth ? fetch(row + k, std::min(kWidth, depth - k))
                              : Floats(0);
         };
-        const Words words = kRounds ? to_bfloat16(read(0)) & Words(-65536)
-                                    : to_words<Format::kType>(read, quantisation);
+        const Words words = to_words<Format::kType>(read, quantisation);
         unroll<Format::kSteps>([&](auto step) C10_ALWAYS_INLINE_ATTRIBUTE {
           Format::input_part(words, step)
               .store(target + group * kGroupWords + step * kRows * kPanel + lane);
@@ -347,6 +221,8 @@ class Worker {
   const Linear& problem_;
   const int64_t groups_;
   Range rows_{};
+  int64_t blocks_ = 0;
+  std::array<int64_t, kMostRows / kRows + 1> starts_{}; // of each block, among the rows
   Scratch<int32_t> scratch_;
   Scratch<float> weights_, row_;
   Tile<int32_t> inputs_{};
@@ -422,14 +298,7 @@ void linear(const Linear& problem) {
     }
   }
 #endif
-  switch (problem.type) {
-    case WeightType::Float32:
-      return run_floats(problem);
-    case WeightType::BFloat16:
-      return problem.rows > kRows ? run<RoundedFloat32>(problem) : run<WidenedBFloat16>(problem);
-    case WeightType::Int8:
-      return run<PlainInt8>(problem);
-  }
+  problem.type == WeightType::Int8 ? run<PlainInt8>(problem) : run_floats(problem);
 }
 
 } // namespace

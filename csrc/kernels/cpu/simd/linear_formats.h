@@ -1,7 +1,7 @@
 // How the linear kernel multiplies each type of weight.
 //
 // A format takes a word of the input and a vector of words of weights. With one step, it multiplies
-// them as they are. With more, it first widens one part of each word in each step.
+// them as they are. With more, each step widens one part of each word.
 #pragma once
 
 #include "kernels/cpu/linear.h"
@@ -29,23 +29,21 @@ struct Float32 {
   }
 };
 
-struct WidenedBFloat16 : Float32 {
-  static constexpr WeightType kType = WeightType::BFloat16;
+// Float32 inputs, with weights that are stored as bfloat16.
+struct HalvedWeights : Float32 {
   static constexpr int kSteps = 2;
-  static C10_ALWAYS_INLINE Words input_part(const Words& word, int step) {
-    return step == 0 ? word << Words(16) : word & Words(-65536);
-  }
   static C10_ALWAYS_INLINE Words weight_part(const Words& word, int step) {
-    return input_part(word, step);
+    return step == 0 ? word << Words(16) : word & Words(-65536);
   }
 };
 
-// bfloat16 for many rows, where it pays to widen each weight only once.
-struct RoundedFloat32 : Float32 {};
+template <class Format>
+concept SumsInRuns = requires { Format::end_run; };
 
 // Inputs are unsigned bytes up to kLevels + 1, and weights signed ones.
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
-// The instruction adds two products in 16 bits. With inputs of 7 bits, that sum cannot saturate.
+// Each half of a word sums its products over a run; see kInt8Run. Assembly keeps the compiler from
+// reordering the sums, for which it lacks the registers.
 struct PlainInt8 : Float32 {
   static constexpr WeightType kType = WeightType::Int8;
   static constexpr float kLevels = 126;
@@ -54,18 +52,20 @@ struct PlainInt8 : Float32 {
 #else
   using Register = __m256i;
 #endif
-  // As assembly, since the compiler would keep the ones in a register and spill a sum for them.
-  static C10_ALWAYS_INLINE Words add(Register sum, Register input, Register weight) {
-    alignas(64) static constexpr std::array<int16_t, 32> kOnes = [] {
-      std::array<int16_t, 32> ones{};
-      ones.fill(1);
-      return ones;
-    }();
-    Register pairs;
-    asm("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-        : "+v"(sum), "=&v"(pairs)
-        : "v"(input), "v"(weight), "m"(kOnes));
-    return sum;
+  static C10_ALWAYS_INLINE Words begin_run(Register input, Register weight) {
+    Register halves;
+    asm volatile("vpmaddubsw %2, %1, %0" : "=v"(halves) : "v"(input), "v"(weight));
+    return halves;
+  }
+  static C10_ALWAYS_INLINE Words extend_run(Register halves, Register input, Register weight) {
+    asm volatile("vpaddw %1, %0, %0" : "+v"(halves) : "v"(Register(begin_run(input, weight))));
+    return halves;
+  }
+  static C10_ALWAYS_INLINE void end_run(Register halves, int32_t* sums) {
+    auto& stored = *reinterpret_cast<Register*>(sums);
+    asm volatile("vpmaddwd %2, %0, %0\n\tvpaddd %1, %0, %0\n\tvmovaps %0, %1"
+                 : "+&v"(halves), "+m"(stored)
+                 : "v"(Register(Words(0x10001))));
   }
 };
 #else

@@ -2,12 +2,13 @@
 
 from torch import Tensor, fx
 
-from . import products, rows, tidying
+from . import products, rows, tidying, training
 
 
 def fuse_products(graph: fx.Graph) -> None:
-    """For any graph with frozen layers."""
+    """For any graph with our linear layers."""
     tidying.drop_aliases(graph)
+    training.fuse_activations(graph)
     products.fuse_activations(graph)
     products.fuse_gates(graph)
     products.fuse_residuals(graph)

@@ -3,14 +3,16 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 from torch import Tensor, fx
 
-from ..graphs import arguments_of, calls, name_of, value_of
+from ..graphs import arguments_of, calls, form_of, name_of, value_of
 
 _X = sympy.Symbol("x", real=True)
+_GRADIENT = sympy.Symbol("g", real=True)
+_MOST_NODES = 16
 
 
 def _sigmoid(x: Any) -> Any:
@@ -67,9 +69,8 @@ def _formula(node: fx.Node, formulas: dict[fx.Node, Any], like: Tensor) -> Any:
 
 def activation_of(x: fx.Node) -> tuple[str, list[fx.Node]] | None:
     """The name of the activation that is all that reads `x`, and its nodes, the result last."""
-    most_nodes = 16
     formulas, waiting = {x: _X}, set(x.users)
-    while waiting and len(formulas) <= most_nodes:
+    while waiting and len(formulas) <= _MOST_NODES:
         node = min(waiting)  # the first in the graph
         waiting.remove(node)
         if (formula := _formula(node, formulas, value_of(x))) is None:
@@ -78,4 +79,42 @@ def activation_of(x: fx.Node) -> tuple[str, list[fx.Node]] | None:
         if not waiting and (name := _names().get(_canonical(formula))):
             return name, list(formulas)[1:]
         waiting.update(node.users)
+    return None
+
+
+class Trained(NamedTuple):
+    name: str
+    result: fx.Node
+    given_gradient: fx.Node  # of the result
+    gradient: fx.Node  # of the activation's input
+    nodes: list[fx.Node]
+
+
+def _slope(name: str) -> Any:
+    share = _sigmoid(_X)
+    if name == "silu":  # sympy would write it in another form than torch does
+        return share * (1 + _X * (1 - share))
+    gelu = _gelu(_X, "tanh" if name == "gelu_tanh" else "none")
+    return sympy.diff(gelu, _X).subs(sympy.pi, math.pi)
+
+
+def trained_activation_of(x: fx.Node) -> Trained | None:
+    """If all that reads `x` is a smooth activation, and later the gradient through it."""
+    formulas, waiting = {x: _X}, set(x.users)
+    name, result, given = "", x, x
+    while waiting and len(formulas) <= 3 * _MOST_NODES:
+        node = min(waiting)
+        waiting.remove(node)
+        others = [other for other in node.all_input_nodes if other not in formulas]
+        if name and given is x and len(others) == 1 and form_of(others[0]) == form_of(x):
+            given, formulas[others[0]] = others[0], _GRADIENT
+        if (formula := _formula(node, formulas, value_of(x))) is None:
+            return None
+        formulas[node] = formula
+        if not name and (name := _names().get(_canonical(formula), "")):
+            result = node
+        elif name and not waiting and _canonical(formula) == _canonical(_GRADIENT * _slope(name)):
+            return Trained(name, result, given, node, list(formulas))
+        else:
+            waiting.update(node.users)
     return None

@@ -246,7 +246,7 @@ def _jagged(model: Any, given: Given, unset: Given, setting: Given) -> Any:
 
 
 def _is_full(mask: Any) -> bool:
-    return type(mask) is Tensor and mask.dim() == 2 and bool(mask.eq(1).all())
+    return type(mask) is Tensor and mask.dim() == 2 and _C.holds_only_ones(mask)
 
 
 def _unpadded(model: Any, given: Given, unset: Given) -> Any:
