@@ -89,14 +89,16 @@ std::vector<Tensor> structure_tensors(const Tensor& x) {
   return structure_of(current(x)).tensors();
 }
 
-std::tuple<int64_t, int64_t, int64_t> structure_dims(const Tensor& x) {
-  const Structure structure = structure_of(current(x));
-  return {structure.dim, structure.minor_dim, structure.batch.code()};
+// See Form. The batch's place is its code.
+py::tuple form_of(const Tensor& x) {
+  const Form form = structure_of(current(x)).form();
+  return py::make_tuple(py::tuple(py::cast(std::vector(form.dims.begin(), form.dims.end()))),
+                        form.depth, form.batch.code());
 }
 
 BatchPosition position_from(int64_t code) {
   const std::optional<BatchPosition> position = BatchPosition::from_code(code);
-  TORCH_CHECK(position, "expected the place of a batch dim, but got ", code);
+  TORCH_CHECK(position, "the place of the batch dim must be -1 or more, but got ", code);
   return *position;
 }
 
@@ -109,19 +111,28 @@ std::vector<int64_t> stored_dims(int64_t batch, int64_t rank) {
 }
 
 Tensor host_lengths(const Tensor& x) {
-  return structure_of(current(x)).raggedness->facts().lengths.clone();
+  const Structure structure = structure_of(current(x));
+  return (structure.has_levels() ? structure.first().lengths : structure.raggedness)
+      ->facts()
+      .lengths.clone();
 }
 
-Tensor rebuild(const Tensor& values, const std::vector<Tensor>& tensors, int64_t dim,
-               int64_t minor_dim, int64_t batch) {
-  return from_parts(values, tensors, dim, minor_dim, batch);
+using GivenForm = std::tuple<std::vector<int64_t>, int64_t, int64_t>;
+
+Form form_from(const GivenForm& given) {
+  const auto& [dims, depth, batch] = given;
+  return {Dims(dims.begin(), dims.end()), depth, position_from(batch)};
+}
+
+Tensor rebuild(const Tensor& values, const std::vector<Tensor>& tensors, const GivenForm& form) {
+  return from_parts(values, tensors, form_from(form));
 }
 
 // A view of `values`, with vectors that a compiled graph made or was given. They are not checked.
-Tensor assemble(const Tensor& values, const std::vector<Tensor>& tensors, int64_t dim,
-                int64_t minor_dim, int64_t batch) {
-  const Structure form{nullptr, dim, nullptr, minor_dim, BatchPosition::from_code(batch).value()};
-  return wrap_view({values, form.rebuilt(tensors, values.sym_size(dim - 1))});
+Tensor assemble(const Tensor& values, const std::vector<Tensor>& tensors, const GivenForm& given) {
+  const Form form = form_from(given);
+  return wrap_view(
+      {values, Structure::from(form, tensors, values.sym_size(form.dims[form.depth] - 1))});
 }
 
 Tensor values_view(const Tensor& x) {
@@ -211,9 +222,9 @@ Holder hold(const SymInt& size) {
   return {holder_of(size)};
 }
 
-// The same tensor with its cells in the other order.
-Tensor swap_ragged_dims(const Tensor& x) {
-  return wrap(unwrap(x).with_minor(structure_of(x).dim));
+// The same tensor with the sides of its box stored in this order.
+Tensor in_order(const Tensor& x, const std::vector<int64_t>& dims) {
+  return wrap(unwrap(x).in_order(dims));
 }
 
 // x[index]. A rule's error comes back as the C++ exception that it was, which the engine may act
@@ -329,7 +340,7 @@ PYBIND11_MODULE(_C, m) {
   define(m, "current", current);
   define(m, "stored_values", stored_values);
   define(m, "structure_tensors", structure_tensors);
-  define(m, "structure_dims", structure_dims);
+  define(m, "form_of", form_of);
   define(m, "stored_dims", stored_dims);
   define(m, "assemble", assemble);
   define(m, "values_view", values_view);
@@ -351,10 +362,11 @@ PYBIND11_MODULE(_C, m) {
   define(m, "host_lengths", host_lengths);
   define(m, "rebuild", rebuild);
   define(m, "from_start", from_start);
-  define(m, "swap_ragged_dims", swap_ragged_dims);
+  define(m, "in_order", in_order);
   m.def("assign", torch::wrap_pybind_function(assign_at));
   m.def("catch_ragged_arguments", catch_ragged_arguments);
   m.def("catch_ragged_slices", catch_ragged_slices);
   m.def("coverage", coverage_rows);
+  m.attr("most_ragged_dims") = kMostRaggedDims;
   m.attr("rule_key") = c10::toString(kRuleKey);
 }

@@ -35,6 +35,7 @@ from ._tensor.convert import (
 )
 from ._tensor.lists import pack, unpack
 from ._tensor.recurrence import recurrence
+from ._tensor.reductions import amax, amin, argmax, argmin
 from ._tensor.tensor import JaggedTensor
 from ._tensor.warnings import FallbackWarning
 from .data.collate import collate
@@ -48,6 +49,10 @@ __all__ = [
     "FallbackWarning",
     "JaggedTensor",
     "TokenBudgetSampler",
+    "amax",
+    "amin",
+    "argmax",
+    "argmin",
     "batched",
     "collate",
     "disable",

@@ -124,7 +124,8 @@ class SizeNode final : public c10::SymNodeImpl {
     TORCH_CHECK(same_batch(*b), "ragged sizes must come from batches of one size, but got ",
                 raggedness->batch(), " and ", b->raggedness->batch(), " sequences");
     const Unwatched own_work;
-    return size_with_values(derived(values_like(*b), b->values_like(*this), function_of(op)))
+    return size_with_values(derived(values_like(*b), b->values_like(*this), function_of(op)),
+                            either->groups())
         .toSymNode();
   }
 
@@ -303,11 +304,17 @@ Tensor values_or_number(const SymInt& size, const Tensor& like) {
   });
 }
 
-SymInt size_with_values(const Tensor& values) {
+RaggednessPtr groups_of(const SymInt& size) {
+  const SizeNode* node = node_of(size);
+  const RaggednessPtr own = node != nullptr ? node->raggedness : holder_of(size);
+  return own ? own->groups() : nullptr;
+}
+
+SymInt size_with_values(const Tensor& values, const RaggednessPtr& groups) {
   const int64_t lowest =
       values.numel() == 0 ? 0 : std::min<int64_t>(to_check(values).min().item<int64_t>(), 0);
   const Tensor lengths = derived(values, [&](const Tensor& each) { return each - lowest; });
-  return SymInt(SizeNode::make(Raggedness::from_lengths(lengths), 1, lowest));
+  return SymInt(SizeNode::make(Raggedness::from_lengths(lengths)->in_groups(groups), 1, lowest));
 }
 
 RaggednessPtr holder_of(const SymInt& size) {
@@ -347,8 +354,8 @@ HeldSize combine_sizes(const SymInt& a, Arithmetic op, const SymInt& b) {
                                    : model->row_count() * number;
     }
   }
-  const RaggednessPtr result =
-      Raggedness::from_lengths(function_of(op)(values(a), values(b)), rows);
+  const RaggednessPtr result = Raggedness::from_lengths(function_of(op)(values(a), values(b)), rows)
+                                   ->in_groups(model->groups());
   const SymInt size = ragged_size(result);
   if (node_of(size) != nullptr) {
     static_cast<SizeNode*>(size.toSymNodeImplUnowned())->may_be_negative = true;
@@ -393,7 +400,7 @@ std::pair<RaggednessPtr, SymInt> factor_ragged(const SymInt& size) {
     require(to_check(lengths) >= 0,
             c10::str("the size ", size, " must not be negative, but is {0} for sequence {}"),
             {to_check(lengths)});
-    return {Raggedness::from_lengths(lengths), 1};
+    return {Raggedness::from_lengths(lengths)->in_groups(node->raggedness->groups()), 1};
   }
   const RaggednessPtr found = traced_raggedness(size);
   if (std::exchange(traced[size.toSymNode()->str()].may_be_negative, false)) {

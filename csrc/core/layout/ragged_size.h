@@ -24,7 +24,9 @@ Tensor values_of(const SymInt& size);
 Tensor values_or_number(const SymInt& size, const Tensor& like);
 
 // The reverse of values_of.
-SymInt size_with_values(const Tensor& values);
+SymInt size_with_values(const Tensor& values, const RaggednessPtr& groups = nullptr);
+// If it is the size of the inner lists of a list of lists, the level that holds them.
+RaggednessPtr groups_of(const SymInt& size);
 
 // Integer arithmetic where one side is ragged. A tracer's symbol for a ragged size supports no
 // arithmetic, so the result is a new symbol, whose lengths the graph computes. (n * j) / j is a

@@ -64,13 +64,45 @@ SymInt Raggedness::longest() const {
 }
 
 RaggednessPtr Raggedness::packed() const {
-  return has_holes() ? packed_.get(offsets_,
-                                   [&] {
-                                     return std::make_shared<const Raggedness>(
-                                         derived(stated_lengths_, offsets_of), Tensor(),
-                                         std::nullopt, stated_lengths_);
-                                   })
-                     : shared_from_this();
+  const auto make = [&]() -> RaggednessPtr {
+    const auto real = std::make_shared<Raggedness>(derived(stated_lengths_, offsets_of), Tensor(),
+                                                   std::nullopt, stated_lengths_);
+    real->groups_ = groups_;
+    return real;
+  };
+  return has_holes() ? packed_.get(offsets_, make) : shared_from_this();
+}
+
+RaggednessPtr Raggedness::in_groups(const RaggednessPtr& groups) const {
+  if (!groups || groups == groups_) {
+    return shared_from_this();
+  }
+  const auto copy = std::make_shared<Raggedness>(
+      offsets_, stated_lengths_, rows_.is_made() ? std::optional(row_count()) : std::nullopt,
+      identity_, is_slice_);
+  copy->groups_ = groups;
+  copy->repeated_ = repeated_ && groups_->known_same_lengths(*groups) ? repeated_ : nullptr;
+  return copy;
+}
+
+RaggednessPtr Raggedness::for_each_row_of(const RaggednessPtr& groups,
+                                          std::optional<SymInt> rows) const {
+  const Tensor offsets =
+      derived(lengths(), groups->offsets(), [&](const Tensor& each, const Tensor& bounds) {
+        return offsets_of(prim::broadcast(each, bounds, groups->row_count()));
+      });
+  const auto result = std::make_shared<Raggedness>(offsets, Tensor(), std::move(rows));
+  result->groups_ = groups;
+  result->repeated_ = packed();
+  return result;
+}
+
+RaggednessPtr Raggedness::joined(const Raggedness& groups) const {
+  const auto at_bounds = [](const Tensor& all, const Tensor& bounds) {
+    return all.index_select(0, bounds);
+  };
+  return from_offsets(derived(offsets_, groups.offsets(), at_bounds), row_count())
+      ->in_groups(groups.groups());
 }
 
 RaggednessPtr Raggedness::scaled(const SymInt& factor) const {
@@ -78,9 +110,11 @@ RaggednessPtr Raggedness::scaled(const SymInt& factor) const {
     return shared_from_this();
   }
   const auto times = [&](const Tensor& vector) { return vector * at::Scalar(factor); };
-  return std::make_shared<Raggedness>(derived(offsets_, times),
-                                      has_holes() ? derived(stated_lengths_, times) : Tensor(),
-                                      row_count() * factor, Tensor(), is_slice_);
+  const auto result = std::make_shared<Raggedness>(
+      derived(offsets_, times), has_holes() ? derived(stated_lengths_, times) : Tensor(),
+      row_count() * factor, Tensor(), is_slice_);
+  result->groups_ = groups_;
+  return result;
 }
 
 RaggednessPtr Raggedness::tiled(const SymInt& copies) const {

@@ -46,6 +46,16 @@ class Raggedness : public std::enable_shared_from_this<Raggedness> {
   RaggednessPtr tiled(const SymInt& copies) const;
   RaggednessPtr to(at::Device device) const;
 
+  // In a list of lists, the sequences are the rows of their `groups`. They remember that when they
+  // become a batch. If all those of a group have its length in `repeated`, they came from a box.
+  const RaggednessPtr& groups() const { return groups_; }
+  const RaggednessPtr& repeated() const { return repeated_; }
+  RaggednessPtr in_groups(const RaggednessPtr& groups) const;
+  RaggednessPtr for_each_row_of(const RaggednessPtr& groups,
+                                std::optional<SymInt> rows = std::nullopt) const;
+  // One sequence for each group, with the rows of all its members. Both must be packed.
+  RaggednessPtr joined(const Raggedness& groups) const;
+
   // Whether the lengths are unknown until a traced graph runs. If so, facts() is not available.
   bool opaque() const { return opaque_; }
   // The tensor that identifies these lengths to a tracer.
@@ -81,6 +91,7 @@ class Raggedness : public std::enable_shared_from_this<Raggedness> {
   Tensor offsets_;
   Tensor stated_lengths_;
   Tensor identity_;
+  RaggednessPtr groups_, repeated_;
   bool opaque_, is_slice_;
   Lazy<SymInt> rows_;
   PerStream<Tensor> lengths_;

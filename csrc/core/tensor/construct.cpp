@@ -2,6 +2,7 @@
 
 #include "core/layout/ragged_size.h"
 #include "core/layout/required_ops.h"
+#include "core/tensor/levels.h"
 
 namespace jagged {
 namespace {
@@ -73,9 +74,8 @@ void check_hint(const char* op, const Raggedness& raggedness, const std::optiona
 
 SymShape values_shape(SymIntArrayRef sizes, const Structure& structure) {
   SymShape shape(sizes.begin() + 1, sizes.end());
-  shape[structure.dim - 1] = structure.raggedness->row_count();
-  if (structure.matrix) {
-    shape[structure.minor_dim - 1] = 1;
+  for (const int64_t d : structure.stored_order()) {
+    shape[d - 1] = d == structure.dim ? structure.raggedness->row_count() : 1;
   }
   return shape;
 }
@@ -84,17 +84,14 @@ SymShape values_shape(SymIntArrayRef sizes, const Structure& structure) {
 Dims with_differing_dims(std::string_view op, at::TensorList sequences, at::IntArrayRef given) {
   Dims dims(given);
   const Tensor& first = sequences[0];
-  for (size_t i = 0; const Tensor& sequence : sequences) {
+  for (const Tensor& sequence : sequences) {
     for (int64_t d = 0; d < first.dim(); ++d) {
       if (std::ranges::count(dims, d) == 0 && sequence.sym_size(d) != first.sym_size(d)) {
         dims.push_back(d);
       }
     }
-    TORCH_CHECK(dims.size() <= 2, op, ": sequences may differ in two dims at most, but sequence ",
-                i, " of shape ", sequence.sym_sizes(), " and the first, of shape ",
-                first.sym_sizes(), ", bring that to dims ", at::IntArrayRef(dims));
-    ++i;
   }
+  check_ragged_count(op, dims.size());
   std::ranges::sort(dims);
   return dims;
 }
@@ -126,15 +123,41 @@ Jagged joined(at::TensorList sequences, at::IntArrayRef dims) {
   const bool cells_first = std::ranges::all_of(
       sequences, [](const Tensor& sequence) { return known_equal(sequence.sym_stride(0), 1); });
   const int64_t place = cells_first ? 0 : dims[0];
+  Dims together(dims.size());
+  std::iota(together.begin(), together.end(), place);
   std::vector<Tensor> flat;
   for (const Tensor& sequence : sequences) {
-    flat.push_back(sequence.movedim(dims, {place, place + 1}).flatten(place, place + 1));
+    flat.push_back(sequence.movedim(dims, together).flatten(place, together.back()));
   }
   const Tensor cells = at::cat(flat, place);
-  const RaggedMatrixPtr matrix = RaggedMatrix::of(
-      sizes_along(sequences, dims[0]), sizes_along(sequences, dims[1]), cells.sym_size(place));
-  return {move_dim(cells, place, dims[0]).unsqueeze(dims[1]),
-          Structure::of_matrix(matrix, dims[0] + 1, dims[1] + 1)};
+  Axes axes;
+  for (const int64_t d : dims) {
+    axes.push_back({d + 1, sizes_along(sequences, d)});
+  }
+  return Jagged::from_cells(move_dim(cells, place, 0),
+                            Structure::of(axes, {}, cells.sym_size(place)));
+}
+
+Tensor lists_of(const char* op, const Tensor& values, const Tensor& offsets, int64_t dim) {
+  TORCH_CHECK(dim >= 1 && position_of(values).is_at(dim - 1), op, ": the offsets divide dim ",
+              dim - 1, " of the values, which must be their batch dim, but got shape ",
+              values.sym_sizes());
+  const RaggednessPtr lengths =
+      checked(op, offsets, std::nullopt, values.sym_size(dim - 1), values.device());
+  return batch_as_rows(with_batch(values, kFirst).unsqueeze(dim), {dim, lengths});
+}
+
+// Each of the tensors is a sequence, whose rows are its own sequences.
+Tensor lists_from(const char* op, at::TensorList sequences) {
+  for (size_t i = 0; const Tensor& sequence : sequences) {
+    TORCH_CHECK(
+        is_jagged(sequence) && position_of(sequence).is_first(), op,
+        ": if one sequence is jagged, all must be, with their batch in dim 0, but sequence ", i,
+        " has shape ", sequence.sym_sizes());
+    ++i;
+  }
+  const Tensor all = at::cat(sequences);
+  return new_batch_as_rows(all.unsqueeze(1), {1, sizes_along(sequences, 0)});
 }
 
 Tensor windows_of_jagged(const char* op, const Tensor& source, const Tensor& given_starts,
@@ -152,14 +175,62 @@ Tensor windows_of_jagged(const char* op, const Tensor& source, const Tensor& giv
   return view_of(source, {x.values, {Raggedness::with_holes(offsets, lengths, own.row_count())}});
 }
 
+void check_form(const char* op, const Tensor& values, at::TensorList tensors, const Form& form) {
+  const int64_t count = std::ssize(form.dims);
+  check_ragged_count(op, count);
+  TORCH_CHECK(form.depth >= 0 && form.depth < count, op,
+              ": expected more ragged dims than outer levels, but got ", count, " and ",
+              form.depth);
+  const int64_t major = form.dims[form.depth];
+  check_values(op, values, major);
+  TORCH_CHECK(form.batch.dim() <= values.dim(), op,
+              ": the place of the batch dim must be from -1 to ",
+              std::max<int64_t>(values.dim() + 1, 2), ", but got ", form.batch.code());
+  const int64_t spare = std::ssize(tensors) - count;
+  TORCH_CHECK(spare == 0 || (spare > 0 && spare <= 2 && count == form.depth + 1), op,
+              ": expected offsets for each of ", count,
+              " ragged dims, and at most two more vectors for holes, but got ", tensors.size(),
+              " tensors");
+  for (const Tensor& vector : tensors) {
+    check_index_vector(op, "offsets and lengths", vector, values.device());
+  }
+  for (const int64_t d : form.dims) {
+    TORCH_CHECK(d >= 1 && d <= values.dim() && std::ranges::count(form.dims, d) == 1 &&
+                    (d == major || values.sym_size(d - 1) == 1),
+                op,
+                ": each further ragged dim must be another dim, of size 1 in the values, but got ",
+                at::IntArrayRef(form.dims), " for values of shape ", values.sym_sizes());
+  }
+}
+
+// The structure of these stored sizes. Its first ragged size has the batch's sequences.
+Structure structure_with(SymIntArrayRef sizes, const RaggednessPtr& candidate) {
+  if (const std::optional<Axis> level = outer_level_in(sizes)) {
+    SymShape inner = concat({}, sizes);
+    inner[level->dim] = 1;
+    return structure_with(inner, candidate).within(*level);
+  }
+  Axes axes;
+  for (int64_t d = 1; d < std::ssize(sizes); ++d) {
+    if (is_ragged(sizes[d])) {
+      axes.push_back({d, raggedness_of(sizes[d], candidate)->packed()});
+    }
+  }
+  return Structure::of(axes);
+}
+
 } // namespace
 
 Tensor from_values(const Tensor& values, const Tensor& offsets, const OptionalTensor& lengths,
                    int64_t dim, std::optional<SymInt> min_length,
                    std::optional<SymInt> max_length) {
   constexpr const char* kOp = "nested_tensor_from_jagged";
-  check_values(kOp, values, dim);
   check_offsets_form(kOp, offsets, vector_device(offsets, values));
+  if (is_jagged(values)) {
+    TORCH_CHECK(!lengths, kOp, ": jagged values take offsets alone, but got lengths too");
+    return lists_of(kOp, current(values), offsets, dim);
+  }
+  check_values(kOp, values, dim);
   if (lengths) {
     check_index_vector(kOp, "lengths", *lengths, vector_device(*lengths, values));
   }
@@ -188,8 +259,9 @@ Tensor from_windows(const Tensor& padded, const Tensor& given_starts, const Tens
               padded.sym_sizes());
   if (is_jagged(padded)) {
     const Structure& structure = structure_of(padded);
-    TORCH_CHECK(structure.batch.is_first() && structure.dim == 1 && !structure.matrix, kOp,
-                ": a jagged tensor must have shape (batch, j, ...), but got ", padded.sym_sizes());
+    TORCH_CHECK(structure.batch.is_first() && structure.dim == 1 && structure.has_one_ragged_dim(),
+                kOp, ": a jagged tensor must have shape (batch, j, ...), but got ",
+                padded.sym_sizes());
   } else {
     check_values(kOp, padded, 1);
   }
@@ -233,6 +305,10 @@ Tensor from_sequences(at::TensorList sequences, std::optional<at::ScalarType> dt
               ": cannot construct a nested tensor from an empty tensor list. For an empty batch, "
               "give offsets [0] to nested_tensor_from_jagged");
   const Tensor& first = sequences[0];
+  if (std::ranges::any_of(sequences, [](const Tensor& x) { return is_jagged(x); })) {
+    return lists_from(kOp, sequences)
+        .to(device.value_or(first.device()), dtype.value_or(first.scalar_type()));
+  }
   TORCH_CHECK(first.dim() > 0, kOp,
               ": sequences must have at least 1 dim, but got zero-dim tensors");
   for (size_t i = 0; const Tensor& sequence : sequences) {
@@ -260,52 +336,38 @@ Tensor join_sequences(std::string_view op, at::TensorList sequences, at::IntArra
   return dims.empty() ? at::stack(sequences) : wrap(joined(sequences, dims));
 }
 
-Tensor from_parts(const Tensor& values, at::TensorList tensors, int64_t dim, int64_t minor_dim,
-                  int64_t batch) {
+Tensor from_parts(const Tensor& values, at::TensorList tensors, const Form& form) {
   constexpr const char* kOp = "rebuilding a jagged tensor";
-  check_values(kOp, values, dim);
-  const std::optional<BatchPosition> position = BatchPosition::from_code(batch);
-  TORCH_CHECK(position && position->dim() <= values.dim(), kOp,
-              ": the place of the batch dim must be from -1 to ",
-              std::max<int64_t>(values.dim() + 1, 2), ", but got ", batch);
-  TORCH_CHECK(tensors.size() == 2 || (!tensors.empty() && tensors.size() <= 3 && minor_dim == 0),
-              kOp, ": expected offsets and at most two more vectors, but got ", tensors.size(),
-              " tensors");
-  for (const Tensor& vector : tensors) {
-    check_index_vector(kOp, "offsets and lengths", vector, values.device());
-  }
-  const SymInt rows = values.sym_size(dim - 1);
-  Structure structure{nullptr, dim, nullptr, minor_dim, *position};
-  if (minor_dim != 0) {
-    TORCH_CHECK(
-        minor_dim >= 1 && minor_dim <= values.dim() && minor_dim != dim &&
-            values.sym_size(minor_dim - 1) == 1,
-        kOp, ": the second ragged dim must be another dim, of size 1 in the values, but got dim ",
-        minor_dim, " for values of shape ", values.sym_sizes());
-  }
+  check_form(kOp, values, tensors, form);
+  const size_t count = form.dims.size();
+  const SymInt rows = values.sym_size(form.dims[form.depth] - 1);
   // A tracer tells tensors apart by identity, and what it traces was checked when it was made.
   if (is_opaque(tensors[0])) {
-    return wrap({values, structure.rebuilt(tensors, rows)});
+    return wrap({values, Structure::from(form, tensors, rows)});
   }
-  if (minor_dim == 0) {
-    structure.raggedness =
-        checked(kOp, tensors[0], tensors.size() > 1 ? OptionalTensor(tensors[1]) : std::nullopt,
-                rows, values.device(), tensors.size() == 3);
-  } else {
-    const auto side = [&](const Tensor& offsets) {
-      check_offsets_form(kOp, offsets, values.device());
-      const Tensor host = on_host(offsets);
-      return checked(kOp, host, std::nullopt, numbers(host).back(), values.device());
-    };
-    structure.matrix = RaggedMatrix::of(side(tensors[0]), side(tensors[1]));
-    structure.raggedness = structure.matrix->cells();
-    TORCH_CHECK(structure.raggedness->row_count() == rows, kOp, ": the two offsets make ",
-                structure.raggedness->row_count(), " cells, but the values hold ", rows);
+  const size_t sides = count - form.depth;
+  std::vector<Tensor> vectors;
+  for (size_t i = 0; i < count; ++i) {
+    check_offsets_form(kOp, tensors[i], values.device());
+    const bool has_holes = i + 1 == count && tensors.size() > count;
+    const SymInt own = i + sides < count ? tensors[i + 1].sym_size(0) - 1
+                       : sides == 1      ? rows
+                                         : numbers(on_host(tensors[i])).back();
+    const Structure valid{checked(kOp, tensors[i],
+                                  has_holes ? OptionalTensor(tensors[count]) : std::nullopt, own,
+                                  values.device(), tensors.size() > count + 1)};
+    std::ranges::copy(valid.tensors(), std::back_inserter(vectors));
   }
-  if (position->is_uniform()) {
-    TORCH_CHECK(dim == 1 && tensors.size() == 1, kOp,
+  const Structure structure = Structure::from(form, vectors, rows);
+  if (structure.box) {
+    const SymInt cells = Box::of(structure.box->sides())->cells()->row_count();
+    TORCH_CHECK(cells == rows, kOp, ": the offsets make ", cells, " cells, but the values hold ",
+                rows);
+  }
+  if (form.batch.is_uniform()) {
+    TORCH_CHECK(structure.dim == 1 && tensors.size() == 1, kOp,
                 ": a tensor that shows no ragged dim must have offsets alone, for dim 1, but got ",
-                tensors.size(), " vectors and dim ", dim);
+                tensors.size(), " vectors and dim ", structure.dim);
     structure.raggedness->require_length(kOp, 1, "the tensor shows no ragged dim");
   }
   return wrap({values, structure});
@@ -319,28 +381,12 @@ SymInt batch_size_in(std::string_view op, SymIntArrayRef sizes, const Raggedness
 
 Shape parse_shape(std::string_view op, SymIntArrayRef seen, BatchPosition position,
                   const RaggednessPtr& candidate) {
-  std::vector<RaggednessPtr> found;
-  for (const SymInt& size : seen) {
-    if (is_ragged(size)) {
-      found.push_back(raggedness_of(size, candidate)->packed());
-    }
-  }
-  TORCH_CHECK(found.size() == 1 || found.size() == 2, op,
-              ": a jagged tensor has one or two ragged dims, but got sizes ", seen);
-  const SymShape sizes = position.stored(seen, found[0]->batch());
-  TORCH_CHECK(!is_ragged(sizes[0]) && expect(sizes[0].sym_eq(found[0]->batch())), op,
-              ": expected the batch size, ", found[0]->batch(), ", in dim ", position.dim(),
-              ", but got sizes ", seen);
-  Dims dims;
-  for (int64_t d = 1; d < std::ssize(sizes); ++d) {
-    if (is_ragged(sizes[d])) {
-      dims.push_back(d);
-    }
-  }
-  Structure structure =
-      dims.size() == 1
-          ? Structure{found[0], dims[0]}
-          : Structure::of_matrix(RaggedMatrix::of(found[0], found[1]), dims[0], dims[1]);
+  const SymInt batch = batch_size_in(op, seen, candidate);
+  const SymShape sizes = position.stored(seen, batch);
+  TORCH_CHECK(!is_ragged(sizes[0]) && expect(sizes[0].sym_eq(batch)), op,
+              ": expected the batch size, ", batch, ", in dim ", position.dim(), ", but got sizes ",
+              seen);
+  Structure structure = structure_with(sizes, candidate);
   structure.batch = position;
   return {structure, values_shape(sizes, structure)};
 }
@@ -353,12 +399,12 @@ Shape parse_strided_shape(std::string_view op, SymIntArrayRef seen, std::vector<
   const SymShape sizes = like.batch.stored(seen, 0);
   const SymShape steps = like.batch.stored(strides, 0);
   TORCH_CHECK_NOT_IMPLEMENTED(
-      std::max(like.dim, like.minor_dim) < std::ssize(sizes) && is_ragged(sizes[like.dim]), op,
+      like.ragged_dims().back() < std::ssize(sizes) && is_ragged(sizes[like.dim]), op,
       ": with a ragged size, only the tensor's own ragged dims are supported, but got sizes ",
       seen);
   strides.assign(steps.begin() + 1, steps.end());
   Structure structure = like;
-  if (!like.matrix) {
+  if (like.has_one_ragged_dim()) {
     structure.raggedness = raggedness_of(sizes[like.dim], like.raggedness);
   }
   return {structure, values_shape(sizes, structure)};

@@ -6,7 +6,7 @@
 namespace jagged {
 
 // A jagged view of `values`. The offsets divide dim `dim` - 1 of the values into sequences. If
-// `lengths` is given, the view has holes.
+// `lengths` is given, the view has holes. Jagged values give a list of lists.
 Tensor from_values(const Tensor& values, const Tensor& offsets, const OptionalTensor& lengths,
                    int64_t dim, std::optional<SymInt> min_length, std::optional<SymInt> max_length);
 
@@ -15,7 +15,7 @@ Tensor from_windows(const Tensor& padded, const Tensor& starts, const Tensor& le
 // from_windows(), with the same start for every sequence.
 Tensor from_start(const Tensor& padded, int64_t start, const Tensor& lengths);
 
-// A copy of the sequences, which may differ in one or two dims.
+// A copy of the sequences, which may differ in any dims. Jagged ones give a list of lists.
 Tensor from_sequences(at::TensorList sequences, std::optional<at::ScalarType> dtype,
                       std::optional<at::Device> device);
 
@@ -24,8 +24,7 @@ Tensor from_sequences(at::TensorList sequences, std::optional<at::ScalarType> dt
 Tensor join_sequences(std::string_view op, at::TensorList sequences, at::IntArrayRef ragged_dims);
 
 // `values`, not copied, with the structure that `tensors` define; see Structure::tensors.
-Tensor from_parts(const Tensor& values, at::TensorList tensors, int64_t dim, int64_t minor_dim,
-                  int64_t batch);
+Tensor from_parts(const Tensor& values, at::TensorList tensors, const Form& form);
 
 // The size of the batch that the first ragged size among these belongs to.
 SymInt batch_size_in(std::string_view op, SymIntArrayRef sizes,

@@ -12,7 +12,10 @@ at::Tensor from_list(at::TensorList sequences) {
 }
 
 at::Tensor offsets(const at::Tensor& x) {
-  return jagged::structure_of(x).raggedness->offsets().clone();
+  const jagged::Structure& structure = jagged::structure_of(x);
+  return (structure.has_levels() ? structure.first().lengths : structure.raggedness)
+      ->offsets()
+      .clone();
 }
 
 bool is_jagged(const at::Tensor& tensor) {

@@ -34,6 +34,10 @@ JaggedImpl::JaggedImpl(Tensor values, Structure structure)
 
 Tensor JaggedImpl::make(Tensor values, Structure structure) {
   refuse_wrapper("making a jagged tensor", values);
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !structure.has_levels() || structure.are_levels_in_order(),
+      "a list of lists must have its batch in dim 0, and each level before the lists that it "
+      "holds. To work on each inner list, use x.flatten(0, 1)");
   if (values.key_set().has(kRuleKey)) {
     set_marks(values, {});
   }
@@ -159,7 +163,7 @@ SymIntArrayRef JaggedImpl::sym_sizes_custom() const {
     return result().sym_sizes();
   }
   return sizes_.get([&] {
-    SymShape sizes = concat({structure_.raggedness->batch()}, values_.sym_sizes());
+    SymShape sizes = concat({structure_.batch_size()}, values_.sym_sizes());
     for (int64_t d = 1; d < std::ssize(sizes); ++d) {
       if (structure_.is_ragged(d)) {
         sizes[d] = ragged_size(structure_.along(d));

@@ -120,15 +120,11 @@ struct WrapReplay final : autograd::ViewFunc {
   std::vector<Tensor> get_tensors() const override {
     return replacements ? *replacements : structure.tensors();
   }
-  size_t num_tensors() const override {
-    return structure.raggedness->is_slice()                        ? 3
-           : structure.matrix || structure.raggedness->has_holes() ? 2
-                                                                   : 1;
-  }
+  size_t num_tensors() const override { return structure.tensors().size(); }
   Tensor operator()(const Tensor& base) const override {
-    return wrap_view({base, replacements
-                                ? structure.rebuilt(*replacements, base.sym_size(structure.dim - 1))
-                                : structure});
+    return wrap_view({base, replacements ? Structure::from(structure.form(), *replacements,
+                                                           base.sym_size(structure.dim - 1))
+                                         : structure});
   }
   std::unique_ptr<ViewFunc> clone_and_set(
       std::optional<std::vector<SymInt>>,
@@ -152,6 +148,17 @@ Tensor values_view(const Tensor& x, bool exposed) {
   return values;
 }
 
+// Where Jagged::rows() has the ragged dims that do not hold the cells, ascending.
+Dims ones_among_rows(const Structure& structure) {
+  Dims ones;
+  for (const int64_t d : structure.ragged_dims()) {
+    if (d != structure.dim) {
+      ones.push_back(d < structure.dim ? d : d - 1);
+    }
+  }
+  return ones;
+}
+
 } // namespace
 
 bool records_gradient(const Tensor& tensor) {
@@ -170,15 +177,55 @@ void refuse_tangent(std::string_view op, const Tensor& tensor) {
       ": forward-mode AD is not supported with jagged tensors. Use reverse mode");
 }
 
-Jagged Jagged::with_minor(int64_t minor_dim) const {
-  if (!structure.matrix || structure.minor_dim == minor_dim) {
+Tensor Jagged::cells() const {
+  if (structure.has_one_ragged_dim()) {
+    return rows();
+  }
+  const Dims ones = ones_among_rows(structure);
+  return rows().squeeze(ones);
+}
+
+Jagged Jagged::from_cells(const Tensor& cells, Structure structure) {
+  Tensor rows = cells;
+  for (const int64_t d : ones_among_rows(structure)) {
+    rows = rows.unsqueeze(d);
+  }
+  return from_rows(rows, std::move(structure));
+}
+
+Jagged Jagged::in_order(at::IntArrayRef dims) const {
+  const Dims own = structure.stored_order();
+  if (dims.equals(own)) {
     return *this;
   }
-  const Tensor cells = move_dim(structure.matrix->transpose(rows()), 0, dim() - 1);
-  Structure flipped =
-      Structure::of_matrix(structure.matrix->transposed(), structure.minor_dim, dim());
-  flipped.batch = structure.batch;
-  return {cells.transpose(dim() - 1, structure.minor_dim - 1), std::move(flipped)};
+  const auto sides = at::IntArrayRef(own).slice(structure.outer.size());
+  dims = dims.slice(structure.outer.size());
+  const std::vector<Tensor> all_strides = structure.box->strides();
+  Dims order;
+  std::vector<Tensor> strides;
+  for (const int64_t d : dims) {
+    strides.push_back(all_strides[order.emplace_back(std::ranges::find(sides, d) - sides.begin())]);
+  }
+  const BoxPtr box = structure.box->in_order(order);
+  const Tensor moved = rows().index_select(0, box->places(raggedness().starts(), strides));
+  Structure result = Structure::of(box, dims, structure.batch);
+  result.outer = structure.outer;
+  return {move_dim(moved, 0, dim() - 1).transpose(dim() - 1, dims[0] - 1), std::move(result)};
+}
+
+Jagged Jagged::with_first(int64_t first) const {
+  Dims dims = structure.stored_order();
+  std::ranges::stable_partition(dims, [&](int64_t d) { return d == first; });
+  return in_order(dims);
+}
+
+Jagged Jagged::with_last(int64_t last) const {
+  if (structure.last_dim() == last) {
+    return *this;
+  }
+  Dims dims = structure.stored_order();
+  std::ranges::stable_partition(dims, [&](int64_t d) { return d != last; });
+  return in_order(dims);
 }
 
 Jagged unwrap(const Tensor& x) {
@@ -235,16 +282,29 @@ Tensor with_batch(const Tensor& x, BatchPosition position) {
 
 Tensor values_as(std::string_view op, const Jagged& x, const Structure& target) {
   const Structure& own = x.structure;
-  TORCH_CHECK(!own.matrix == !target.matrix && own.is_ragged(target.dim) &&
-                  (!target.matrix || own.is_ragged(target.minor_dim)),
-              op, ": jagged operands must be ragged in the same dims, but one is ragged in dim ",
-              own.dim, own.matrix ? c10::str(" and ", own.minor_dim) : "", " and the other in dim ",
-              target.dim, target.matrix ? c10::str(" and ", target.minor_dim) : "");
-  target.along(target.dim)->require_same_lengths(op, *own.along(target.dim));
-  if (target.matrix) {
-    target.along(target.minor_dim)->require_same_lengths(op, *own.along(target.minor_dim));
+  if (own.has_one_ragged_dim() && target.has_one_ragged_dim() && own.dim == target.dim) {
+    target.raggedness->require_same_lengths(op, *own.raggedness);
+    return x.values;
   }
-  return x.with_minor(target.minor_dim).values;
+  const Dims ours = own.ragged_dims(), theirs = target.ragged_dims();
+  TORCH_CHECK(ours == theirs, op,
+              ": jagged operands must be ragged in the same dims, but one is ragged in dims ",
+              at::IntArrayRef(ours), " and the other in dims ", at::IntArrayRef(theirs));
+  if (own.outer.size() != target.outer.size()) {
+    // A box is also a list of lists. Both then have their first dim's rows as a batch.
+    const int64_t first = target.first().dim;
+    TORCH_CHECK(!own.has_levels() || own.first().dim == first, op,
+                ": a list of lists must meet operands that are stored in the order of its dims");
+    const Jagged ordered = own.has_levels() ? x : x.with_first(first);
+    target.along(first)->require_same_lengths(op, *own.along(first));
+    const Structure from = ordered.structure.without_first(), to = target.without_first();
+    return values_as(op, {ordered.values.transpose(ordered.dim() - 1, from.dim - 1), from}, to)
+        .transpose(to.dim - 1, target.dim - 1);
+  }
+  for (const Axis& axis : target.axes()) {
+    axis.lengths->require_same_lengths(op, *own.along(axis.dim));
+  }
+  return x.in_order(target.stored_order()).values;
 }
 
 } // namespace jagged

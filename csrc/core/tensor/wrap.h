@@ -26,8 +26,15 @@ struct Jagged {
   }
 
   Jagged packed() const { return {raggedness().compact(values, dim() - 1), structure.packed()}; }
-  // With two ragged dims: the same tensor, stored with `minor_dim` as the minor one.
-  Jagged with_minor(int64_t minor_dim) const;
+
+  // The same without the other ragged dims, of size 1: (cells, the regular dims in order).
+  Tensor cells() const;
+  static Jagged from_cells(const Tensor& cells, Structure structure);
+
+  // The same tensor, with the sides of its box stored in another order.
+  Jagged in_order(at::IntArrayRef dims) const;
+  Jagged with_first(int64_t dim) const;
+  Jagged with_last(int64_t dim) const;
 };
 
 // The values of x without holes, for reading.

@@ -56,8 +56,8 @@ class _Parts:
         if not isinstance(leaf, JaggedTensor):
             self.dense.append(leaf)
             return lambda dense: dense[place]
-        dim, minor_dim, batch = _C.structure_dims(leaf)
-        if minor_dim or batch:
+        (dim, *others), _, batch = _C.form_of(leaf)
+        if others or batch:
             raise NotImplementedError(
                 "adapt: under torch.export, a jagged tensor needs its batch first and one ragged "
                 f"dim, but got shape {tuple(leaf.shape)}"

@@ -43,7 +43,7 @@ from .._tensor.tracing import flatten, lowered
 from .._tensor.warnings import FallbackWarning
 from .generators import default_generators
 from .inductor import with_passes
-from .outputs import Dims, Output
+from .outputs import Output
 
 _SIZE_VALUES = torch.ops.jagged._size_values.default
 _REGROUPING = ("view", "reshape", "unflatten", "rearrange")
@@ -87,13 +87,13 @@ def _warn(reason: str) -> None:
     warnings.warn(f"torch.compile: a graph runs eagerly, because {reason}", FallbackWarning, 2)
 
 
-def assemble(values: Tensor, vectors: list[Tensor], dims: Dims) -> Tensor:
-    return _C.assemble(values, vectors, *dims)
+def assemble(values: Tensor, vectors: list[Tensor], form: "_C.Form") -> Tensor:
+    return _C.assemble(values, vectors, form)
 
 
-def take_apart(x: Tensor, dims: Dims, vector_count: int) -> list[Tensor]:
+def take_apart(x: Tensor, form: "_C.Form", vector_count: int) -> list[Tensor]:
     vectors = _C.structure_tensors(x) if x.is_nested else []
-    if len(vectors) != vector_count or _C.structure_dims(x) != dims:
+    if len(vectors) != vector_count or _C.form_of(x) != form:
         raise RuntimeError("the layout of a jagged result depends on the lengths")
     return [_C.values_view(x), *vectors]
 
@@ -156,7 +156,7 @@ class _Lowering:
                 self.jagged.append(i)
                 parts = self._add_parts(i, node, real)
                 with self.graph.inserting_before(body):
-                    arguments = (parts[0], parts[1:], _C.structure_dims(fake))
+                    arguments = (parts[0], parts[1:], _C.form_of(fake))
                     whole = self.graph.call_function(assemble, arguments)
                 whole.meta["example_value"] = fake
                 node.replace_all_uses_with(whole)
@@ -263,15 +263,15 @@ class _Lowering:
                 raise _Unserved(
                     "a copy for a view, or a tensor made from sizes, crosses a graph break"
                 )
-            dims, vectors = _C.structure_dims(fake), _C.structure_tensors(fake)
-            parts = self.graph.call_function(take_apart, (node, dims, len(vectors)))
+            form, vectors = _C.form_of(fake), _C.structure_tensors(fake)
+            parts = self.graph.call_function(take_apart, (node, form, len(vectors)))
             places = [
                 self._vector_places[id(vector)] - len(self.inputs)
                 if id(vector) in self._vector_places
                 else add(self.graph.call_function(operator.getitem, (parts, i)))
                 for i, vector in enumerate([None, *vectors])
             ]
-            return Output(places, dims, _C.is_copy(fake))
+            return Output(places, form, _C.is_copy(fake))
 
         with self.graph.inserting_before(end):
             outputs = [lower(node) for node in end.args[0]]  # type: ignore[union-attr]

@@ -7,22 +7,20 @@ from typing import Any
 from .. import _C
 from .._tensor.size import RaggedSize
 
-Dims = tuple[int, int, int]
-
 
 @dataclass
 class Output:
     """How to make one result from the graph's dense outputs, followed by its dense inputs."""
 
     places: list[int]
-    dims: Dims | None = None  # for a jagged tensor
+    form: "_C.Form | None" = None  # for a jagged tensor
     is_copy: bool = False
     is_size: bool = False
     marks: tuple[int | None, bool, bool] = (None, False, False)  # see _C.describe_marks
 
     def make(self, dense: Sequence[Any]) -> Any:
         first = dense[self.places[0]]
-        if self.dims is None:
+        if self.form is None:
             if self.is_size:
                 return RaggedSize.if_ragged(_C.size_with_values(first))
             first = _C.forbid_writes(first[...]) if self.is_copy else first
@@ -32,5 +30,5 @@ class Output:
             if is_scaled:
                 _C.mark_as_scaled(first)
             return first
-        x = _C.assemble(first, [dense[place] for place in self.places[1:]], *self.dims)
+        x = _C.assemble(first, [dense[place] for place in self.places[1:]], self.form)
         return _C.forbid_writes(x) if self.is_copy else x

@@ -39,7 +39,7 @@ class Arguments:
             if _C.is_of_a_scope(value) or _C.is_undecided(value) or vars(value):
                 raise Unplannable
             parts = _C.values_view(value), *_C.structure_tensors(value)
-            return kind, _C.structure_dims(value), *[self._describe(x, 1) for x in parts]
+            return kind, _C.form_of(value), *[self._describe(x, 1) for x in parts]
         if depth and kind is dict and all(type(name) is str for name in value):
             return kind, tuple(value), *[self._describe(x, depth - 1) for x in value.values()]
         if depth and (
@@ -100,6 +100,6 @@ def _tensor(_: type, detail: Any, __: object, tensors: Iterator[Tensor]) -> Tens
 
 _MAKERS: dict[type, Callable[..., Any]] = {
     Tensor: _tensor,
-    JaggedTensor: lambda _, dims, parts, __: _C.assemble(parts[0], parts[1:], *dims),
+    JaggedTensor: lambda _, form, parts, __: _C.assemble(parts[0], parts[1:], form),
     dict: lambda _, names, items, __: dict(zip(names, items, strict=True)),
 }

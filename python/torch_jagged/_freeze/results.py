@@ -115,4 +115,4 @@ class Results:
         if _C.is_of_a_scope(x) or _C.is_undecided(x) or user_attributes(x):
             raise Unrecordable("it returns a tensor that is not yet a plain batch")
         parts = _C.values_view(x), *_C.structure_tensors(x)
-        return Output(list(map(self._output, parts)), _C.structure_dims(x), _C.is_copy(x))
+        return Output(list(map(self._output, parts)), _C.form_of(x), _C.is_copy(x))

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from .. import _C
 from .._tensor.empties import match_empty
+from .._tensor.nesting import from_nested
 from .._tensor.stock import as_native
 from .._tensor.tensor import JaggedTensor
 
@@ -107,6 +108,30 @@ def from_list(
         alike = [tensor.to(dtype=dtype) for tensor in match_empty(tensors)]
         x = _ops._from_sequences.default(alike, dtype, target)
     return x, x.offsets()
+
+
+def from_lists(
+    original: Callable[..., Tensor],
+    tensor_list: Any,
+    dtype: torch.dtype | None,
+    layout: torch.layout,
+    device: Any,
+    requires_grad: bool,
+    pin_memory: bool,
+) -> Tensor:
+    """`nested_tensor` makes each list a dense tensor, which one that holds uneven lists is not."""
+    options = {"dtype": dtype, "layout": layout, "device": device}
+    items = list(tensor_list)
+    try:
+        dense = [torch.as_tensor(item) for item in items]
+    except (ValueError, TypeError):
+        pass
+    else:
+        if not any(x.dim() > 1 and not x.numel() for x in dense):
+            return original(dense, **options, requires_grad=requires_grad, pin_memory=pin_memory)
+    with torch.no_grad():
+        x = from_nested("nested_tensor", items, torch.as_tensor).to(device=device, dtype=dtype)
+    return (x.pin_memory() if pin_memory else x).detach().requires_grad_(requires_grad)
 
 
 def from_strided(

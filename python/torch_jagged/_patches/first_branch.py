@@ -23,7 +23,7 @@ from typing import Any
 # The branches run in torch's globals, to which nothing is added. They find these by an import.
 replacements: list[Callable[..., Any]] = []
 _originals: dict[CodeType, CodeType] = {}
-_GLOBALS = {"__import__", "hasattr", "int", "len", "torch", "type"}
+_GLOBALS = {"__import__", "hasattr", "int", "len", "list", "map", "torch", "tuple", "type"}
 
 
 def original_of(function: FunctionType, scope: dict[str, Any] | None = None) -> FunctionType:

@@ -87,6 +87,8 @@ def causal_lower_right(original: Function, queries: Any, keys: Any) -> Tensor:
 
 def compare_values(original: Function, pair: Any, actual: Tensor, expected: Tensor) -> None:
     """assert_close compares values(), so both are brought to one order, without holes."""
-    if actual.is_nested and _C.structure_dims(actual)[1]:
+    if actual.is_nested and len(_C.form_of(actual)[0]) > 1:
         expected = torch.empty_like(actual, dtype=expected.dtype).copy_(expected.detach())
+        while _C.form_of(actual)[1]:
+            actual, expected = actual.values(), expected.values()
     original(pair, actual.contiguous(), expected.contiguous())

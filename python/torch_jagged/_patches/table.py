@@ -78,6 +78,10 @@ _IS_STRIDED = (
     "layout is torch.jagged and hasattr(ts, 'is_nested') and ts.is_nested "
     "and ts.layout is torch.strided"
 )
+_HOLDS_LISTS = (
+    "layout is torch.jagged and type(tensor_list) in (list, tuple) "
+    "and (list in map(type, tensor_list) or tuple in map(type, tensor_list))"
+)
 _ATTENDS = _any_native("query", "key", "value", optional=("key_padding_mask", "attn_mask"))
 _RAGGED_PAIR = f"len(size) == 2 and ({_any_ragged('size[0]', 'size[1]')})"
 
@@ -101,6 +105,7 @@ PATCHES = [
                  _NOT_FOR_STOCK_OP),
     _constructor(_STOCK, "_rebuild_njt", constructors.load_stock, None),
     _constructor("torch.nested", "narrow", constructors.narrow, "layout is torch.jagged"),
+    _constructor("torch.nested", "nested_tensor", constructors.from_lists, _HOLDS_LISTS),
     _constructor("torch.nested", "as_nested_tensor", constructors.from_strided, _IS_STRIDED),
     _constructor("torch.nested", "nested_tensor_from_jagged", constructors.from_jagged, None),
     Patch(f"{_STOCK}.NestedTensor", "__torch_function__", constructors.torch_function,

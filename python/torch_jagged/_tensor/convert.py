@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import padded_regions
 from .tracing import is_traced
-from .validate import assemble, has_rows_first, host_lengths, integers, offsets_of, parts_of
+from .validate import assemble, has_rows_first, host_lengths, integers, offsets_of, outer_parts_of, parts_of
 
 _ops = torch.ops.jagged
 
@@ -23,7 +23,8 @@ def from_lengths(values: Tensor, lengths: Tensor | Sequence[int]) -> Tensor:
     """A view of `values` as sequences of these lengths.
 
     Args:
-        values: The rows of all sequences, end to end, with shape (rows, ...).
+        values: The rows of all sequences, end to end, with shape (rows, ...). If it is jagged,
+            its sequences are those rows, and the result is a list of lists.
         lengths: Each sequence's number of rows. They may stay on the CPU when `values` does not.
     """
     op = "from_lengths"
@@ -45,7 +46,7 @@ def to_lengths(x: Tensor) -> tuple[Tensor, Tensor]:
     Args:
         x: A jagged tensor of shape (batch, j, ...).
     """
-    values, offsets = parts_of("to_lengths", x)
+    values, offsets = outer_parts_of("to_lengths", x)
     return values, offsets.diff()
 
 
@@ -53,7 +54,7 @@ def from_cu_seqlens(values: Tensor, cu_seqlens: Tensor | Sequence[int]) -> Tenso
     """A view of `values` as sequences, from the offsets that flash-attention takes.
 
     Args:
-        values: The rows of all sequences, end to end, with shape (rows, ...).
+        values: The rows of all sequences, end to end, with shape (rows, ...). It may be jagged.
         cu_seqlens: Where each sequence starts, from 0, and then the number of rows.
     """
     op = "from_cu_seqlens"
@@ -66,7 +67,7 @@ def to_cu_seqlens(x: Tensor) -> tuple[Tensor, Tensor, int]:
     Args:
         x: A jagged tensor of shape (batch, j, ...).
     """
-    values, offsets = parts_of("to_cu_seqlens", x)
+    values, offsets = outer_parts_of("to_cu_seqlens", x)
     if len(values) > torch.iinfo(torch.int32).max:
         raise ValueError(f"to_cu_seqlens: the rows must fit in int32, got {len(values)}")
     return values, offsets.int(), _longest(x)
@@ -87,13 +88,14 @@ def from_padded(padded: Tensor, mask: Tensor, *, dims: Sequence[int] | None = No
         padded: A dense tensor of shape (batch, width, ...).
         mask: True or not zero at the real rows, with shape (batch, width). A mask of shape
             (batch, height, width) gives two ragged dims: the two after the batch, or the last two.
+            A mask with more dims gives more.
         dims: The dims of `padded` that the mask covers, where the shapes leave that unclear.
     """
     op = "from_padded"
     if mask.is_floating_point():
         # In an additive mask, 0 would mean the opposite.
         _check(op, (mask == 0) | (mask == 1), "a floating mask must hold only 0 and 1")
-    if dims is not None or mask.dim() == 3:
+    if dims is not None or mask.dim() >= 3:
         return padded_regions.cut(padded, mask.bool(), dims)
     if padded.is_nested or mask.dim() != 2 or mask.shape != padded.shape[:2]:
         raise ValueError(
@@ -125,7 +127,8 @@ def to_padded(
         fill: The value of the padding.
         side: Whether the padding comes before each sequence ("left") or after it ("right").
         width: The size to pad to. By default, that of the longest sequence.
-        dims: The dims that the mask covers besides the batch. By default, dim 1 alone.
+        dims: The dims that the mask covers besides the batch. By default, dim 1 alone, or each
+            ragged dim of a list of lists.
     """
     op = "to_padded"
     if side not in ("left", "right"):
@@ -177,7 +180,7 @@ def to_batch_index(x: Tensor) -> tuple[Tensor, Tensor]:
     Args:
         x: A jagged tensor of shape (batch, j, ...).
     """
-    values, offsets = parts_of("to_batch_index", x)
+    values, offsets = outer_parts_of("to_batch_index", x)
     sequences = torch.arange(len(offsets) - 1, device=values.device)
     return values, _ops.broadcast(sequences, offsets, len(values))
 

@@ -52,7 +52,7 @@ def _is_jagged(value: object) -> bool:
 
 
 def _batch_dim(x: Tensor) -> int | None:
-    stored = _C.stored_dims(_C.structure_dims(x)[2], x.dim())
+    stored = _C.stored_dims(_C.form_of(x)[2], x.dim())
     return stored.index(0) if 0 in stored else None
 
 

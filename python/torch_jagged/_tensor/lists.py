@@ -33,6 +33,8 @@ def _divide(op: str, values: Tensor, lengths: Iterable[int]) -> Tensor:
 
 def join(op: str, sequences: Sequence[Tensor]) -> Tensor:
     """A copy that is ragged in the dims in which the sequences differ, or else in their first."""
+    if any(getattr(sequence, "layout", None) is torch.jagged for sequence in sequences):
+        return _divide(op, torch.cat(list(sequences)), map(len, sequences))
     _check_alike(op, sequences)
     first = sequences[0].shape
     ragged: set[int] = set()
@@ -40,9 +42,9 @@ def join(op: str, sequences: Sequence[Tensor]) -> Tensor:
         ragged.update(
             d for d, (a, b) in enumerate(zip(first, sequence.shape, strict=False)) if a != b
         )
-        if not 0 < sequence.dim() == len(first) or len(ragged) > 2:
+        if not 0 < sequence.dim() == len(first):
             raise ValueError(
-                f"{op}: sequences need one rank, of at least 1, and may differ in two dims, but "
+                f"{op}: sequences need one rank, of at least 1, but "
                 f"the first has shape {tuple(first)} and item {i} has {tuple(sequence.shape)}"
             )
     if ragged - {0}:

@@ -10,6 +10,7 @@ Private parts of torch, and why no supported way exists:
 """
 
 import atexit
+import itertools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -48,12 +49,23 @@ def _alike(a: Tensor, b: Tensor) -> bool:
     return next(sizes) == next(sizes)
 
 
+def _listed(batch: Tensor, most: int) -> str:
+    """The first sequences. Each deeper level shows fewer."""
+    rows = [
+        _listed(_C.with_batch_first(part), max(most - 1, 1)) if part.is_nested else repr(part)
+        for part in batch[:most]
+    ]
+    rows += ["..."] * (len(batch) > most)
+    return "[" + "".join("\n  " + row.replace("\n", "\n  ") + "," for row in rows) + "\n]"
+
+
 class JaggedTensor(NestedTensor):
     """A batch of sequences of different lengths, stored without padding.
 
     An op on it gives what the op gives on each sequence alone. Its shape is like (batch, j, ...),
     where the ragged size `j` stands for each sequence's own length. `values()` holds the rows of
-    all sequences end to end, and `offsets()` says where each sequence starts.
+    all sequences end to end, and `offsets()` says where each sequence starts. The values of a list
+    of lists are a jagged tensor too.
 
     Use the class for `isinstance`. To make a tensor, call `collate`, `from_lengths` or another
     `from_*` function, or a constructor of `torch.nested` after `enable()`.
@@ -111,6 +123,9 @@ class JaggedTensor(NestedTensor):
     nelement = numel
 
     def tolist(self) -> Any:
+        if self.is_nested and _C.form_of(self)[1] and self._ragged_idx == 1:
+            rows = self.values().tolist()
+            return [rows[start:end] for start, end in itertools.pairwise(self._offsets.tolist())]
         return [part.tolist() for part in self.unbind()] if self.dim() else self.item()
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -181,23 +196,29 @@ class JaggedTensor(NestedTensor):
             facts.append("requires_grad=True")
         if type(self._offsets) is not Tensor or self.is_meta:
             return f"JaggedTensor({', '.join(facts)})"
-        dim, minor_dim, position = _C.structure_dims(self)
-        lengths = self._offsets.diff() if self._lengths is None else self._lengths
+        dims, depth, position = _C.form_of(self)
+        lengths = self._offsets.diff() if self._lengths is None or depth else self._lengths
         more = ", ..." if len(lengths) > _SHOWN_LENGTHS else ""
         facts.insert(1, f"lengths=[{', '.join(map(str, lengths[:_SHOWN_LENGTHS].tolist()))}{more}]")
-        batch = _C.rebuild(self._values, _C.structure_tensors(self), dim, minor_dim, 0)
-        if dim not in _C.stored_dims(position, self.dim()):  # one row for each sequence
+        batch = _C.rebuild(self._values, _C.structure_tensors(self), (dims, depth, 0))
+        if dims[0] not in _C.stored_dims(position, self.dim()):  # one row for each sequence
             batch = self._values
         with torch._tensor_str.printoptions(threshold=24, edgeitems=2):
-            rows = [repr(sequence) for sequence in batch[:_SHOWN_SEQUENCES]]
-        rows += ["..."] * (len(lengths) > _SHOWN_SEQUENCES)
-        body = "".join("\n  " + row.replace("\n", "\n  ") + "," for row in rows)
-        return f"JaggedTensor([{body}\n], {', '.join(facts)})"
+            return f"JaggedTensor({_listed(batch, _SHOWN_SEQUENCES)}, {', '.join(facts)})"
 
     @property
     def _has_rows_first(self) -> bool:
         """Whether it is (batch, j, ...). Unlike a call into C++, a property can be traced."""
-        return _C.structure_dims(self) == (1, 0, 0)
+        return _C.form_of(self) == ((1,), 0, 0)
+
+    @property
+    def _has_lists_first(self) -> bool:
+        dims, depth, _ = _C.form_of(self)
+        return depth > 0 and dims[0] == 1
+
+    @property
+    def _has_batch_first(self) -> bool:
+        return _C.form_of(self)[2] == 0
 
     # What torch expects of its own jagged class.
 
@@ -215,20 +236,16 @@ class JaggedTensor(NestedTensor):
 
     @property
     def _lengths(self) -> Tensor | None:  # type: ignore[override]
-        tensors = _C.structure_tensors(self)
-        return tensors[1] if len(tensors) > 1 and not _C.structure_dims(self)[1] else None
+        spare = _C.structure_tensors(self)[len(_C.form_of(self)[0]) :]
+        return spare[0] if spare else None
 
     @property
     def _slice_offsets(self) -> Tensor:
-        return _C.structure_tensors(self)[2]
-
-    @property
-    def _minor_offsets(self) -> Tensor:
-        return _C.structure_tensors(self)[1]
+        return _C.structure_tensors(self)[-1]
 
     @property
     def _ragged_idx(self) -> int:  # type: ignore[override]
-        return _C.structure_dims(self)[0]
+        return _C.form_of(self)[0][0]
 
     @property
     def _metadata_cache(self) -> dict[str, Any]:  # type: ignore[override]
@@ -251,5 +268,11 @@ class JaggedTensor(NestedTensor):
     _stable_hash_for_caching = tracing.stable_hash
 
 
+def _offsets_of_dim(place: int) -> property:
+    return property(lambda x: _C.structure_tensors(x)[place])
+
+
+for _place, _name in list(enumerate(tracing.OFFSETS))[1:]:
+    setattr(JaggedTensor, _name, _offsets_of_dim(_place))
 _C.attach(JaggedTensor, tracing, warn)
 atexit.register(_C.detach)

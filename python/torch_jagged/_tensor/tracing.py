@@ -27,8 +27,9 @@ from torch.utils._python_dispatch import _detect_infra_mode
 
 from .. import _C
 
-# The ragged dim, the second ragged dim or 0, the place of the batch dim, and the parts' names.
-Layout = tuple[int, int, int, tuple[str, ...]]
+Layout = tuple["_C.Form", tuple[str, ...]]  # with the names of the parts
+# The attributes that hold the offsets of each ragged dim.
+OFFSETS = ("_offsets", *(f"_offsets_{i}" for i in range(1, _C.most_ragged_dims)))
 
 _recordings = itertools.count(1)
 # The attribute that lists the dims whose size may change, and that Dynamo does not guard.
@@ -79,32 +80,31 @@ def prepare_graph(output: Any) -> None:
 
 
 def flatten(x: Any) -> tuple[list[str], Layout]:
-    dim, minor_dim, batch = _C.structure_dims(x)
-    names = ["_values", "_offsets"]
-    if minor_dim:
-        names.append("_minor_offsets")
-    elif x._lengths is not None:
-        names += ["_lengths", "_slice_offsets"][: len(_C.structure_tensors(x)) - 1]
+    form, vectors = _C.form_of(x), _C.structure_tensors(x)
+    dims, depth, _ = form
+    names = ["_values", *OFFSETS[: len(dims)], "_lengths", "_slice_offsets"][: len(vectors) + 1]
     # The number of rows changes with every batch, so no graph should be specialised to it.
-    setattr(x._values, _CHANGING_DIMS, {dim - 1})
-    return names, (dim, minor_dim, batch, tuple(names))
+    setattr(x._values, _CHANGING_DIMS, {dims[depth] - 1})
+    for vector in vectors[1:] if depth else ():
+        setattr(vector, _CHANGING_DIMS, {0})
+    return names, (form, tuple(names))
 
 
 def unflatten(parts: dict[str, Tensor], layout: Layout, sizes: Any, strides: Any) -> Tensor:
     if is_lowered():  # The backend has taken the base of some results for a result too.
         raise NotImplementedError("several results that need a gradient share their memory")
-    dim, minor_dim, batch, names = layout
+    form, names = layout
+    dims, _, batch = form
     values, *vectors = (parts[name] for name in names)
     if sizes is not None and isinstance(vectors[0], FakeTensor):
         stored = dict(zip(_C.stored_dims(batch, len(sizes)), sizes, strict=True))
         _tie_batch(stored.get(0), vectors[0].size(0) - 1)
-        sources = (
-            zip((dim, minor_dim), vectors, strict=True) if minor_dim else [(dim, vectors[:2][-1])]
-        )
-        for d, source in sources:
+        # With holes, the lengths stand for the last ragged dim.
+        sources = [*vectors[: len(dims) - 1], vectors[: len(dims) + 1][-1]]
+        for d, source in zip(dims, sources, strict=True):
             if isinstance(stored.get(d), SymInt):
                 source.nested_int_memo = stored[d]  # type: ignore[attr-defined]
-    return _C.rebuild(values, vectors, dim, minor_dim, batch)
+    return _C.rebuild(values, vectors, form)
 
 
 def _tie_batch(stated: Any, from_offsets: Any) -> None:
@@ -122,10 +122,10 @@ def as_tangent(x: Tensor) -> Tensor:
 
 def as_expected_tangent(x: Tensor, layout: Layout, expected_type: type | None = None) -> Any:
     """A gradient laid out as the backward graph was traced: packed, its cells in that order."""
-    dim, minor_dim, _, _ = layout
+    (dims, depth, _), (own, own_depth, _) = layout[0], _C.form_of(x)
     x = x.contiguous()
-    if minor_dim and _C.structure_dims(x)[:2] == (minor_dim, dim):
-        x = _C.swap_ragged_dims(x).contiguous()
+    if (depth, dims[:depth], sorted(dims)) == (own_depth, own[:depth], sorted(own)) and own != dims:
+        x = _C.in_order(x, dims).contiguous()
     return x if flatten(x)[1] == layout else None
 
 

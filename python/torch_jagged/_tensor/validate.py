@@ -44,6 +44,12 @@ def parts_of(op: str, given: Tensor) -> Parts:
     return Parts(packed.values(), packed.offsets())
 
 
+def outer_parts_of(op: str, given: Tensor) -> Parts:
+    """`parts_of`, for a list of lists too, whose values are jagged."""
+    x = native(op, given)
+    return Parts(x.values(), x.offsets()) if x._has_lists_first else parts_of(op, x)
+
+
 def host_lengths(x: Tensor) -> Tensor:
     """On the CPU. It waits for a device only if the lengths have never been read."""
     return _C.host_lengths(as_native(x))
@@ -67,9 +73,13 @@ def offsets_of(lengths: Tensor) -> Tensor:
 
 def assemble(op: str, values: Tensor, offsets: Tensor) -> Tensor:
     """A view of `values`, every row of which must belong to a sequence."""
-    if not isinstance(values, Tensor) or values.is_nested or values.dim() == 0:
+    if not isinstance(values, Tensor) or values.dim() == 0:
         found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
-        raise ValueError(f"{op}: values must be a dense tensor of shape (rows, ...), got {found}")
+        raise ValueError(f"{op}: values must be a tensor of shape (rows, ...), got {found}")
+    if values.is_nested:
+        values = native(op, values)
+        if not values._has_batch_first:
+            raise ValueError(f"{op}: jagged values need their batch in dim 0, got {values.shape}")
     # A tracer checks them in its graph. Otherwise one read serves the check and the tensor.
     readable = offsets if is_traced() or offsets.is_meta else offsets.cpu()
     checked = torch.ops.jagged._checked_offsets.default(readable, None, values.shape[0], op)

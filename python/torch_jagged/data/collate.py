@@ -1,6 +1,6 @@
 """Batches of samples, for DataLoader."""
 
-import itertools
+import functools
 import re
 import reprlib
 from collections.abc import Collection, Sequence
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from .._tensor.convert import from_lengths
 from .._tensor.empties import match_empty
 from .._tensor.lists import join
+from .._tensor.nesting import from_nested
 from .._tensor.records import fields_of, rebuild
 from ..io.values import as_tensor, refuse_missing
 from .kinds import Kind, has_numeric_dtype, kind_of, kind_of_lists
@@ -51,10 +51,7 @@ def _check(op: str, column: Sequence[Any], expected: str, *kinds: Kind) -> None:
 def _jagged(op: str, column: Sequence[Any]) -> Tensor:
     if not all(isinstance(value, list | tuple) for value in column):
         return join(op, match_empty([_tensor(op, value) for value in column]))
-    # One conversion finds one dtype, and a shape for the rows of empty lists.
-    rows = list(itertools.chain.from_iterable(column))
-    values = _tensor(op, rows) if rows else torch.empty(0, dtype=torch.int64, device="cpu")
-    return from_lengths(values, [len(value) for value in column])
+    return from_nested(op, column, functools.partial(_tensor, op))
 
 
 def _dense(op: str, column: Sequence[Any]) -> Tensor:
@@ -151,7 +148,10 @@ def collate(
         raise ValueError("collate: expected at least one sample, got none")
     named = jagged if jagged is not None else dense if dense is not None else ()
     collation = _Collation(named, jagged is not None)
-    batch = collation.batch(samples)
+    try:
+        batch = collation.batch(samples)
+    except RecursionError:
+        raise ValueError("collate: expected samples of a few levels, but they nest too deep") from None
     if unknown := collation.named.difference(collation.paths):
         raise ValueError(
             f"collate: expected names among {collation.paths[1:]}, got {sorted(unknown)}"

@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from .. import _C
 from .._tensor.empties import match_empty
 from .._tensor.lists import join
-from .._tensor.validate import assemble, integers, offsets_of, optional_module, parts_of
+from .._tensor.nesting import from_nested
+from .._tensor.validate import assemble, integers, native, optional_module, parts_of
 from .arrow_column import ColumnReader
 from .values import as_tensor, refuse_missing
 
@@ -18,14 +19,19 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
+class _Uneven(ValueError):
+    """Its lists differ in length."""
+
+
 def from_numpy(
-    values: "NDArray[Any] | Sequence[NDArray[Any]]", offsets: "NDArray[Any] | None" = None
+    values: Any, offsets: "NDArray[Any] | None" = None
 ) -> Tensor:
     """A jagged tensor from NumPy arrays. A masked value or None raises.
 
     Args:
-        values: With `offsets`, one array of shape (rows, ...), which the result views. Without,
-            an array or a list of numbers for each sequence, which the result copies.
+        values: With `offsets`, one array of shape (rows, ...), which the result views, or a
+            jagged tensor. Without, an array or a list for each sequence, which the result copies.
+            Lists may hold arrays or lists of any lengths.
         offsets: Where each sequence starts in `values`, then where the last ends.
     """
     op = "from_numpy"
@@ -38,16 +44,20 @@ def from_numpy(
         try:
             array = numpy.asarray(given)
         except ValueError as error:
-            raise ValueError(f"{op}: expected rows of one shape in {name}: {error}") from None
+            raise _Uneven(f"{op}: expected rows of one shape in {name}: {error}") from None
         if array.dtype.kind not in "biufc":
             raise TypeError(f"{op}: expected arrays of numbers, got dtype {array.dtype} in {name}")
         return as_tensor(array)
 
     if offsets is not None:
         edges = integers(op, "offsets", numbers("offsets", offsets))
-        return assemble(op, numbers("values", values), edges)
+        is_jagged = isinstance(values, Tensor) and values.is_nested
+        return assemble(op, values if is_jagged else numbers("values", values), edges)
     given = list(values)
-    sequences = match_empty([numbers(f"sequence {i}", item) for i, item in enumerate(given)])
+    try:
+        sequences = match_empty([numbers(f"sequence {i}", item) for i, item in enumerate(given)])
+    except _Uneven:
+        return from_nested(op, given, functools.partial(numbers, "an inner list"))
     if given and all(isinstance(item, list | tuple) for item in given):
         # Lists declare no dtype, so [[1], [0.5]] is one batch of floats.
         dtypes = (sequence.numpy().dtype for sequence in sequences)
@@ -73,26 +83,36 @@ def to_numpy(x: Tensor) -> tuple["NDArray[Any]", "NDArray[Any]"]:
     return _to_arrays("to_numpy", x)
 
 
-def from_arrow(column: Any, *, null_as_empty: bool = False, fill: float | None = None) -> Tensor:
+def from_arrow(
+    column: Any, *, null_as_empty: bool = False, fill: float | None = None, levels: int = 1
+) -> Any:
     """A jagged tensor with a sequence for each row of an Arrow column.
 
     Args:
-        column: An Array or ChunkedArray of lists of numbers, or of fixed-shape tensors. Inner
-            lists become regular dims. The result shares the memory where it can.
-        null_as_empty: Whether a null row is an empty sequence. Otherwise it raises.
+        column: An Array or ChunkedArray of lists of numbers, or of fixed-shape tensors. Lists may
+            nest. The last levels become regular dims if their lists have one length. The result
+            shares the memory where it can.
+        null_as_empty: Whether a null list of a ragged level is empty. Otherwise it raises.
         fill: The number that replaces a null inside a row. Without it, such a null raises.
+        levels: How many levels are ragged even if their lists happen to have one length.
+
+    Returns:
+        The tensor or, if the column holds structs, a dict with one for each field.
     """
-    values, lengths = ColumnReader(null_as_empty, fill).read(column)
-    return assemble("from_arrow", values, offsets_of(lengths))
+    return ColumnReader(null_as_empty, fill, levels).read(column)
 
 
 def to_arrow(x: Tensor) -> Any:
-    """A LargeListArray, with a level of fixed-size lists for each regular dim.
+    """A LargeListArray, with a level of lists for each dim. A regular dim has fixed-size ones.
 
     Args:
-        x: A jagged tensor of shape (batch, j, ...). The array shares its memory where it can.
+        x: A jagged tensor whose ragged dims follow the batch. The array shares its memory where it can.
     """
     arrow = optional_module("to_arrow", "pyarrow", "arrow")
+    dims, _, batch = _C.form_of(native("to_arrow", x))
+    if len(dims) > 1 and 1 in dims and batch == 0:
+        bounds = _C.structure_tensors(x)[dims.index(1)].numpy(force=True).copy()
+        return arrow.LargeListArray.from_arrays(bounds, to_arrow(x.flatten(0, 1)))
     values, offsets = _to_arrays("to_arrow", x)
     if x.is_complex():
         raise TypeError(f"to_arrow: the format has no {x.dtype}. Call torch.view_as_real first")

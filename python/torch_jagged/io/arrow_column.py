@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from .._tensor.validate import optional_module
+from .. import _C
+from .._tensor.validate import assemble, offsets_of, optional_module
 from .values import as_tensor
 
 if TYPE_CHECKING:
@@ -19,50 +20,85 @@ class _Level(NamedTuple):
 
     lengths: "NDArray[Any]"  # 0 for a null list
     valid: "NDArray[Any] | None"  # None if no list is null
-    shape: list[int]  # the regular dims that each list stands for
+    shape: list[int] | None  # the regular dims that each list stands for, if its type fixes them
 
 
 class ColumnReader:
     """Reads one column, with `from_arrow`'s options."""
 
-    def __init__(self, null_as_empty: bool, fill: float | None) -> None:
+    def __init__(self, null_as_empty: bool, fill: float | None, least_ragged: int) -> None:
         self.arrow = optional_module(_OP, "pyarrow", "arrow")
         self.compute = optional_module(_OP, "pyarrow.compute", "arrow")
         self.numpy = optional_module(_OP, "numpy", "arrow")
-        self.null_as_empty, self.fill = null_as_empty, fill
+        self.null_as_empty, self.fill, self.least_ragged = null_as_empty, fill, least_ragged
         self.levels: list[_Level] = []
 
-    def read(self, column: Any) -> tuple[Tensor, Tensor]:
-        """The values and the lengths."""
+    def read(self, column: Any) -> Any:
         if not isinstance(column, self.arrow.Array | self.arrow.ChunkedArray):
             raise TypeError(
                 f"{_OP}: expected an Array or ChunkedArray, got {type(column).__name__}"
             )
+        if self.least_ragged < 1:
+            raise ValueError(f"{_OP}: levels must be 1 or more, got {self.least_ragged}")
         chunks = [chunk for chunk in getattr(column, "chunks", [column]) if len(chunk) > 0]
         chunks = chunks or [self.arrow.nulls(0, column.type)]
         if self.arrow.types.is_null(column.type):  # Arrow saw no row to take a type from
             chunks = [self.arrow.nulls(len(column), self.arrow.list_(column.type))]
-        while True:
-            kind, chunks = chunks[0].type, [self.decoded(chunk) for chunk in chunks]
-            if not self.is_list(chunks[0].type):
-                break
-            self.add_level(kind, chunks)
-            chunks = [chunk.flatten() for chunk in chunks]
-        if not self.levels:
-            raise TypeError(f"{_OP}: expected a column of lists, got type {column.type}")
+        return self.items(chunks, f"type {column.type}", 0)
 
-        values, writable = self.numbers(chunks, column.type)
-        rows, *inner = self.levels
-        for level in reversed(inner):
-            count = len(level.lengths) if level.valid is None else level.valid.sum()
-            values = values.reshape(count, *level.shape, *values.shape[1:])
-            values = self.filled(values, level.valid)
-        lengths = rows.lengths
-        if rows.shape:  # each row is a tensor, whose first dim is the sequence
-            lengths = self.numpy.full_like(lengths, rows.shape[0])
-            lengths *= 1 if rows.valid is None else rows.valid
-            values = values.reshape(lengths.sum(), *rows.shape[1:], *values.shape[1:])
-        return as_tensor(values, writable), as_tensor(lengths)
+    def items(self, chunks: list[Any], described: str, depth: int) -> Any:
+        """The result, given the items of the levels that have been read."""
+        if depth > _C.most_ragged_dims:
+            raise ValueError(f"{_OP}: a column may nest {depth - 1} deep, but this goes deeper")
+        kind, chunks = chunks[0].type, [self.decoded(chunk) for chunk in chunks]
+        if self.arrow.types.is_struct(chunks[0].type):
+            fields = zip(chunks[0].type, *(chunk.flatten() for chunk in chunks), strict=True)
+            result = {
+                field.name: self.items(own, f"type {field.type} in field {field.name!r}", depth + 1)
+                for field, *own in fields
+            }
+            if len(result) < chunks[0].type.num_fields:
+                raise TypeError(f"{_OP}: a struct's fields need distinct names, got {described}")
+            return result
+        if self.is_list(chunks[0].type):
+            self.add_level(kind, chunks)
+            result = self.items([chunk.flatten() for chunk in chunks], described, depth + 1)
+            self.levels.pop()
+            return result
+        if not self.levels:
+            raise TypeError(f"{_OP}: expected a column of lists, got {described}")
+        return self.tensor(chunks, described)
+
+    def tensor(self, chunks: list[Any], described: str) -> Tensor:
+        count = max(i + 1 for i in range(len(self.levels)) if i == 0 or self.is_ragged(i))
+        for depth, level in enumerate(self.levels):
+            self.check_nulls(level.valid, depth, depth < count)
+        values, writable = self.numbers(chunks, described)
+        for level in reversed(self.levels[count:]):
+            known = level.lengths if level.valid is None else level.lengths[level.valid]
+            if level.shape is None and level.valid is not None and len(known) == 0:
+                raise ValueError(
+                    f"{_OP}: fill needs the length of an inner list, but all "
+                    f"{len(level.valid)} are null. Cast them to fixed-size lists"
+                )
+            shape = level.shape or [int(known[0]) if len(known) else 0]
+            values = self.filled(values.reshape(len(known), *shape, *values.shape[1:]), level.valid)
+        x = as_tensor(values, writable)
+        for level in reversed(self.levels[:count]):
+            lengths = level.lengths
+            if level.shape and len(level.shape) > 1:  # a tensor, whose first dim is the sequence
+                lengths = self.numpy.full_like(lengths, level.shape[0])
+                lengths *= 1 if level.valid is None else level.valid
+                x = x.unflatten(0, (int(lengths.sum()), *level.shape[1:]))
+            x = assemble(_OP, x, offsets_of(as_tensor(lengths)))
+        return x
+
+    def is_ragged(self, depth: int) -> bool:
+        lengths, valid, shape = self.levels[depth]
+        known = lengths if valid is None else lengths[valid]
+        are_empty = valid is not None and self.null_as_empty and self.fill is None
+        is_uneven = shape is None and (are_empty or bool((known != known[:1]).any()))
+        return depth < self.least_ragged or is_uneven
 
     def decoded(self, chunk: Any) -> Any:
         if isinstance(chunk, self.arrow.ExtensionArray):
@@ -84,61 +120,50 @@ class ColumnReader:
         arrays = [chunk.to_numpy(zero_copy_only=False) for chunk in chunks]
         return arrays[0] if len(arrays) == 1 else self.numpy.concatenate(arrays)
 
-    def row_of(self, item: int) -> int:
-        """The row of the column that holds this item of the depth being read."""
-        for level in reversed(self.levels):
+    def row_of(self, item: int, depth: int) -> int:
+        """The row of the column that holds this item of that depth."""
+        for level in reversed(self.levels[:depth]):
             item = int(level.lengths.cumsum().searchsorted(item, side="right"))
         return item
 
     def validity(self, chunks: list[Any]) -> "NDArray[Any] | None":
-        """Which items are not null, if any is. It raises unless the options allow nulls here."""
-        if not any(chunk.null_count for chunk in chunks):
-            return None
-        valid: NDArray[Any] = self.joined([chunk.is_valid() for chunk in chunks])
-        start = f"{_OP}: expected no nulls, but row {self.row_of(int(valid.argmin()))}"
-        if not self.levels and not self.null_as_empty:
-            raise ValueError(f"{start} is null. Pass null_as_empty=True to read it as empty")
-        if self.levels and self.fill is None:
-            raise ValueError(f"{start} holds one. Pass fill=<number> to replace it")
-        return valid
+        """Which items are not null, if any is."""
+        has_nulls = any(chunk.null_count for chunk in chunks)
+        return self.joined([chunk.is_valid() for chunk in chunks]) if has_nulls else None
+
+    def check_nulls(self, valid: Any, depth: int, is_ragged: bool) -> None:
+        if valid is None or (self.null_as_empty if is_ragged else self.fill is not None):
+            return
+        raise ValueError(
+            f"{_OP}: expected no nulls, but row {self.row_of(int(valid.argmin()), depth)} "
+            + ("holds one" if depth else "is null")
+            + (
+                ". Pass null_as_empty=True to read it as empty"
+                if is_ragged
+                else ". Pass fill=<number> to replace it"
+            )
+        )
 
     def add_level(self, kind: Any, chunks: list[Any]) -> None:
-        valid = self.validity(chunks)
         counts = [self.compute.list_value_length(chunk).fill_null(0) for chunk in chunks]
-        lengths = self.joined(counts).astype("int64")
+        size = getattr(chunks[0].type, "list_size", None)
+        shape = None if size is None else [size]
         if isinstance(kind, self.arrow.FixedShapeTensorType):
             if kind.permutation and kind.permutation != sorted(kind.permutation):
                 raise TypeError(f"{_OP}: tensors must be stored in row order, got type {kind}")
             shape = list(kind.shape)
-        else:
-            shape = [self.common_length(chunks[0].type, lengths, valid)] if self.levels else []
-        self.levels.append(_Level(lengths, valid, shape))
+        self.levels.append(_Level(self.joined(counts).astype("int64"), self.validity(chunks), shape))
 
-    def common_length(self, kind: Any, lengths: Any, valid: Any) -> int:
-        known = lengths if valid is None else lengths[valid]
-        size = int(known[0]) if len(known) else getattr(kind, "list_size", 0)
-        if valid is not None and len(known) == 0 and not hasattr(kind, "list_size"):
-            raise ValueError(
-                f"{_OP}: fill needs the length of an inner list, but all {len(valid)} are null. "
-                "Cast them to fixed-size lists"
-            )
-        odd = (lengths != size) & (True if valid is None else valid)
-        if odd.any():
-            raise ValueError(
-                f"{_OP}: inner lists must all have one length, {size}, but row "
-                f"{self.row_of(int(odd.argmax()))} has one of {lengths[odd.argmax()]}"
-            )
-        return size
-
-    def numbers(self, chunks: list[Any], column_type: Any) -> tuple[Any, bool]:
+    def numbers(self, chunks: list[Any], described: str) -> tuple[Any, bool]:
         """The innermost items, and whether their memory may be written."""
         kinds, kind = self.arrow.types, chunks[0].type
         if kinds.is_null(kind):  # Arrow saw no number to take a type from
             kind = self.arrow.float64() if isinstance(self.fill, float) else self.arrow.int64()
             chunks = [chunk.cast(kind) for chunk in chunks]
         if not any(test(kind) for test in (kinds.is_integer, kinds.is_floating, kinds.is_boolean)):
-            raise TypeError(f"{_OP}: expected lists of numbers, got type {column_type}")
+            raise TypeError(f"{_OP}: expected lists of numbers, got {described}")
         valid = self.validity(chunks)
+        self.check_nulls(valid, len(self.levels), False)
         chunks = chunks if valid is None else [chunk.drop_null() for chunk in chunks]
         values, memory = self.joined(chunks), chunks[0].buffers()[1]
         if self.fill is not None and not self.holds_fill(values.dtype):

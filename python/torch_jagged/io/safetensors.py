@@ -9,17 +9,16 @@ import torch
 from torch import Tensor
 
 from .. import _C
+from .._tensor.pickling import check_version, describe, form_in
 from .._tensor.validate import native, optional_module
 
-FORMAT_VERSION = 1
 _KEY = "torch_jagged"
-_DIMS = ("dim", "minor_dim", "batch")
 
 
-def _part_names(name: str, minor_dim: int) -> list[str]:
-    return [
-        f"{name}.{part}" for part in ("values", "offsets", "minor_offsets")[: 3 if minor_dim else 2]
-    ]
+def _part_names(name: str, version: int, count: int) -> list[str]:
+    """Those of the values, and of the offsets of `count` ragged dims."""
+    others = ["minor_offsets"] if version == 1 else [f"offsets_{i}" for i in range(1, count)]
+    return [f"{name}.{part}" for part in ("values", "offsets", *others)[: count + 1]]
 
 
 def save_safetensors(
@@ -31,7 +30,7 @@ def save_safetensors(
 
     Args:
         tensors: The tensors, by name. A jagged "x" is stored without its holes, as "x.values" and
-            "x.offsets", and "x.minor_offsets" for a second ragged dim. Those names must be free.
+            "x.offsets", with more offsets for further ragged dims. Those names must be free.
         path: The file to write.
         metadata: Strings for the file's header. The key "torch_jagged" is reserved.
     """
@@ -40,16 +39,16 @@ def save_safetensors(
     if _KEY in (metadata or {}):
         raise ValueError(f"{op}: the metadata key {_KEY!r} is reserved")
     flat: dict[str, Tensor] = {}
-    jagged: dict[str, dict[str, int]] = {}
-    storages = set()
+    jagged: dict[str, dict[str, Any]] = {}
+    storages, latest = set(), 1
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{op}: expected tensors, but {name!r} is {type(tensor).__name__}")
         parts = {name: tensor.detach()}
         if tensor.is_nested:
             x = native(op, tensor).detach().contiguous()
-            jagged[name] = dict(zip(_DIMS, _C.structure_dims(x), strict=True))
-            names = _part_names(name, jagged[name]["minor_dim"])
+            version, jagged[name] = describe(x)
+            names, latest = _part_names(name, version, len(_C.form_of(x)[0])), max(latest, version)
             parts = dict(zip(names, [_C.stored_values(x), *_C.structure_tensors(x)], strict=True))
             if clashes := [part for part in names if part in tensors]:
                 raise ValueError(
@@ -61,23 +60,20 @@ def save_safetensors(
             address = part.untyped_storage().data_ptr()
             flat[key] = (part.clone() if address in storages else part).contiguous()
             storages.add(address)
-    header = json.dumps({"format": FORMAT_VERSION, "jagged": jagged})
+    header = json.dumps({"format": latest, "jagged": jagged})
     library.save_file(flat, os.fspath(path), {**(metadata or {}), _KEY: header})
 
 
-def _read_header(op: str, text: str | None) -> dict[str, list[int]]:
+def _read_header(op: str, text: str | None) -> dict[str, tuple[int, "_C.Form"]]:
     if text is None:
         return {}
     try:
         header: Any = json.loads(text)
-        if header["format"] != FORMAT_VERSION:
-            raise RuntimeError(
-                f"{op}: this torch_jagged reads format {FORMAT_VERSION}, "
-                f"but the file has format {header['format']!r}. Upgrade torch_jagged"
-            )
-        jagged = {name: [entry[key] for key in _DIMS] for name, entry in header["jagged"].items()}
-        if not all(type(n) is int and abs(n) < 2**31 for dims in jagged.values() for n in dims):
-            raise TypeError("dims must be small integers")
+        check_version(op, header["format"])
+        jagged = {}
+        for name, entry in header["jagged"].items():
+            version = header["format"] if "dims" in entry else 1
+            jagged[name] = version, form_in(version, entry)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise RuntimeError(f"{op}: the {_KEY!r} metadata is damaged: {text[:200]}") from error
     return jagged
@@ -104,15 +100,15 @@ def load_safetensors(
     except library.SafetensorError as error:
         raise RuntimeError(f"{op}: {path} is not a whole safetensors file: {error}") from error
     loaded = {}
-    for name, (dim, minor_dim, batch) in jagged.items():
-        names = _part_names(name, minor_dim)
+    for name, (version, form) in jagged.items():
+        names = _part_names(name, version, len(form[0]))
         if missing := [part for part in names if part not in flat]:
             raise RuntimeError(
                 f"{op}: the jagged {name!r} needs {missing[0]!r}, which the file lacks"
             )
         values, *vectors = (flat.pop(part) for part in names)
         try:
-            loaded[name] = _C.rebuild(values, vectors, dim, minor_dim, batch)
+            loaded[name] = _C.rebuild(values, vectors, form)
         except RuntimeError as error:
             raise RuntimeError(f"{op}: {name!r} is damaged: {error}") from None
     return {name: tensor.to(device) for name, tensor in sorted((flat | loaded).items())}

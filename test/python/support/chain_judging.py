@@ -115,7 +115,7 @@ def run_loop(chain, batch, inputs):
 
 
 def is_hidden(x):
-    return x.is_nested and _C.structure_dims(x)[2] in (-1, 2)
+    return x.is_nested and _C.form_of(x)[2] in (-1, 2)
 
 
 def sequences_of(result, dim):
@@ -124,11 +124,11 @@ def sequences_of(result, dim):
     def own(piece, i):
         if not piece.is_nested:
             return piece
-        *dims, position = _C.structure_dims(piece)
+        *dims, position = _C.form_of(piece)
         values = _C.values_view(piece)
         if position == -1:
             return values[i]
-        sequence = _C.assemble(values, _C.structure_tensors(piece), *dims, 0)[i]
+        sequence = _C.assemble(values, _C.structure_tensors(piece), (*dims, 0))[i]
         # With one sequence, any dim of size 1 may be taken for the batch.
         return sequence if is_hidden(piece) else sequence.view(list(map(len_of, piece.shape)))
 

@@ -244,7 +244,7 @@ def check(chain):
 
 
 def stored_dims(x):
-    return _C.stored_dims(_C.structure_dims(x)[2], x.dim())
+    return _C.stored_dims(_C.form_of(x)[2], x.dim())
 
 
 def check_in_scope(chain):

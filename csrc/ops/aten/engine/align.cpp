@@ -37,6 +37,11 @@ Tensor with_batch_at(const Tensor& x, BatchPosition position) {
                                                                       : as_uniform(x);
 }
 
+Tensor repeated_sequence(const Tensor& x, const SymInt& count) {
+  const Tensor zeros = at::zeros_symint({count}, at::device(x.device()).dtype(at::kLong));
+  return with_batch(with_batch(x, kFirst).index_select(0, zeros), position_of(x));
+}
+
 Alignment::Alignment(std::string_view op, at::TensorList operands, int64_t fixed, bool compares)
     : op_(op) {
   for (const Tensor& operand : operands) {
@@ -47,6 +52,7 @@ Alignment::Alignment(std::string_view op, at::TensorList operands, int64_t fixed
     if (!is_jagged(operand)) {
       continue;
     }
+    TORCH_INTERNAL_ASSERT(!structure_of(operand).has_levels());
     const SymInt batch = structure_of(operand).raggedness->batch();
     TORCH_CHECK(model == nullptr || expect(batch.sym_eq(batch_)), op,
                 ": jagged operands must have equal lengths, but their batches hold ", batch_,

@@ -14,6 +14,9 @@ Tensor batch_first(const Tensor& x);
 // tensor makes it uniform, unless the batch has only one sequence and is in no scope.
 Tensor with_batch_at(const Tensor& batch_first, BatchPosition position);
 
+// A copy of a batch of one sequence, with that sequence `count` times.
+Tensor repeated_sequence(const Tensor& x, const SymInt& count);
+
 // Operands that broadcast against each other, and where their batch dim is among the `rank` dims
 // that they make together.
 class Alignment {

@@ -1,8 +1,10 @@
 // The way from torch's dispatcher to a rule.
 #include "ops/aten/engine/dispatch.h"
 
+#include "ops/aten/engine/align.h"
 #include "ops/aten/engine/fallback.h"
 #include "ops/aten/engine/forms.h"
+#include "ops/aten/engine/lists.h"
 #include "ops/aten/engine/marked.h"
 #include "ops/aten/engine/on_stored_values.h"
 #include "ops/aten/engine/registry.h"
@@ -36,7 +38,8 @@ bool is_plain(const Call& call) {
     const int64_t rank = tensor.dim();
     highest_rank = std::max(highest_rank, rank);
     if (is_jagged(tensor)) {
-      plain = plain && position_of(tensor).is_first() && !is_in_doubt(tensor);
+      plain =
+          plain && position_of(tensor).is_first() && !is_in_doubt(tensor) && !has_levels(tensor);
       lowest_jagged_rank = std::min(lowest_jagged_rank, rank);
       return;
     }
@@ -62,7 +65,43 @@ Usage usage_of(const Call& call, const Facts& facts) {
   return usage;
 }
 
+// Gives an operand with a batch of one sequence as many as another operand has. A dense one has a
+// batch only if the op `aligns` its operands at their last dims.
+void repeat_single_sequences(Call& call, bool aligns) {
+  bool has_single = false;
+  call.for_each_tensor([&](const Tensor& x) {
+    has_single =
+        has_single ||
+        (is_jagged(x) && TORCH_STATICALLY_KNOWN_TRUE(structure_of(x).batch_size().sym_eq(1)));
+  });
+  if (!has_single) {
+    return;
+  }
+  int64_t rank = 0;
+  call.for_each_tensor([&](const Tensor& x) {
+    rank = is_jagged(x) && position_of(x).is_first() && !is_in_doubt(x) ? x.dim() : rank;
+  });
+  SymInt batch = 1;
+  call.for_each_tensor([&](const Tensor& x) {
+    const bool shows_batch =
+        is_jagged(x) ? !has_hidden_batch(x) : aligns && x.dim() == rank && rank > 2;
+    if (shows_batch && known_equal(batch, 1)) {
+      batch = is_jagged(x) ? structure_of(x).batch_size() : x.sym_size(0);
+    }
+  });
+  for (size_t i = 0; !known_equal(batch, 1) && i < call.arguments().size(); ++i) {
+    replace_tensors(call.arguments()[i], [&](const Tensor& x) {
+      const bool stays = !is_jagged(x) || call.writes(i) || is_in_doubt(x) ||
+                         position_of(x).is_uniform() || structure_of(x).batch_size() != 1;
+      return stays ? x : repeated_sequence(x, batch);
+    });
+  }
+}
+
 Results run_in_place_or_aligned(Call& call, const Entry& entry) {
+  if (!entry.plain && has_lists(call)) {
+    return run_on_lists(call, entry.rule->facts, entry.rule->function);
+  }
   if (Scope::current() != nullptr && !entry.plain) {
     if (std::optional<Results> results = run_on_stored_values(call, entry.rule->facts)) {
       return *std::move(results);
@@ -74,6 +113,10 @@ Results run_in_place_or_aligned(Call& call, const Entry& entry) {
 
 Results run(Call& call, const Entry& entry) {
   const Rule& rule = *entry.rule;
+  if (rule.facts.broadcasts || (rule.facts.handling == Handling::Aligned && *rule.facts.dims == 0 &&
+                                *rule.facts.weights == 0 && !entry.plain)) {
+    repeat_single_sequences(call, rule.facts.handling != Handling::Composite);
+  }
   // An op with a template may make a tensor from sizes, and so guess at its batch dim.
   if (is_plain(call) && *rule.facts.templates == 0) {
     return entry.plain ? run_form(call, *entry.plain) : rule.function(call);
@@ -88,6 +131,14 @@ Results run(Call& call, const Entry& entry) {
 
 Results run_fallback(Call& call, const std::optional<std::string>& refusal) {
   is_plain(call);
+  if (has_lists(call)) {
+    try {
+      make_boxes(call);
+    } catch (const c10::Error&) {
+      TORCH_CHECK_NOT_IMPLEMENTED(!refusal, *refusal);
+      throw;
+    }
+  }
   const Usage usage = usage_of(call, {});
   return with_either_reading(std::move(call.arguments()), usage,
                              [op = call.op(), refusal](Stack arguments) {
@@ -126,8 +177,9 @@ std::optional<Results> run_as_dense(Call call, const Entry& entry) {
     const Raggedness& own = *structure.raggedness;
     fits = fits && !own.opaque() && !is_in_doubt(x) && own.batch() == batch.value_or(own.batch());
     batch = own.batch();
-    if (!fits || structure.matrix || structure.dim != 1 || !structure.batch.is_first() ||
-        own.batch() == 0 || !own.known_uniform(own.facts().longest)) {
+    if (!fits || !structure.has_one_ragged_dim() || structure.dim != 1 ||
+        !structure.batch.is_first() || own.batch() == 0 ||
+        !own.known_uniform(own.facts().longest)) {
       stays_jagged = true;
       return x;
     }
@@ -232,7 +284,11 @@ void run_op(const OperatorHandle& op, const Entry* entry, Stack* stack) {
     }
     Results results = run_or_fall_back(call, entry);
     const bool is_view = entry != nullptr && call.returns_view() && is_jagged(call[0]);
-    return is_view ? with_marks(std::move(results), call, entry->rule->facts) : results;
+    if (is_view) {
+      results = with_marks(std::move(results), call, entry->rule->facts);
+    }
+    return entry == nullptr ? results
+                            : with_marks_of_rows(std::move(results), call, entry->rule->facts);
   });
 }
 
@@ -247,8 +303,10 @@ void serve_tracer() {
     auto* made = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::AutogradPrivateUse3,
                                     __FILE__, __LINE__);
     for (const auto& [op, entry] : rule_entries()) {
-      made->impl(c10::toString(op.operator_name()).c_str(),
-                 torch::CppFunction::makeFromBoxedFunction<run_traced>());
+      if (op.operator_name().getNamespace() == "aten") {
+        made->impl(c10::toString(op.operator_name()).c_str(),
+                   torch::CppFunction::makeFromBoxedFunction<run_traced>());
+      }
     }
     return made;
   }();
@@ -267,7 +325,8 @@ void serve_unmarked(const OperatorHandle& op, DispatchKeySet keys, Stack* stack)
   }
   const Entry* entry = entry_of(op);
   const bool traced = keys.has(DispatchKey::Tracer) &&
-                      keys.has(DispatchKey::AutogradFunctionality) && rule_entries().contains(op);
+                      keys.has(DispatchKey::AutogradFunctionality) && rule_entries().contains(op) &&
+                      !serves_itself(op);
   if (traced) {
     serve_tracer();
   }

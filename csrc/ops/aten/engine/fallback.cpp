@@ -275,7 +275,8 @@ class Fallback {
       (std::ranges::any_of(pieces, differs) ? dims : others).push_back(d);
     }
     const size_t most = calls_.most_ragged_dims();
-    if (others.empty() || dims.size() >= 2 || (!dims.empty() && dims.size() >= most)) {
+    const size_t limit = std::max<size_t>(most, 2);
+    if (others.empty() || dims.size() >= limit || (!dims.empty() && dims.size() >= most)) {
       return dims;
     }
     const Tensors& all = grown_results();
@@ -283,7 +284,7 @@ class Fallback {
         all.size() == positions_.size() ? without_batch(all[index], index) : Tensor();
     const bool is_known = grown.defined() && grown.dim() == own.dim();
     for (const int64_t d : others) {
-      if (is_known ? grown.size(d) != own.size(d) && dims.size() < 2
+      if (is_known ? grown.size(d) != own.size(d) && dims.size() < limit
                    : calls_.follows_lengths(pieces, d) && dims.size() < most) {
         dims.push_back(d);
       }

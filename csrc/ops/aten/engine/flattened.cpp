@@ -71,7 +71,10 @@ SymShape sizes_of(Call& call) {
 } // namespace
 
 std::optional<Flattened> flattened_from(const Tensor& x, const Tensor& dense) {
-  const RaggednessPtr rows = structure_of(x).raggedness->packed();
+  return flattened_from(structure_of(x).cells(), dense);
+}
+
+std::optional<Flattened> flattened_from(const RaggednessPtr& rows, const Tensor& dense) {
   if (known_equal(rows->batch(), 1) ||
       (!rows->opaque() && rows->facts().shortest == rows->facts().longest)) {
     return std::nullopt;

@@ -9,6 +9,7 @@ namespace jagged {
 
 // For a dense tensor that holds all the elements of x in order. Nothing if the lengths are equal.
 std::optional<Flattened> flattened_from(const Tensor& x, const Tensor& dense);
+std::optional<Flattened> flattened_from(const RaggednessPtr& rows, const Tensor& dense);
 
 // For the result of an op on a flattened `operand`.
 std::optional<Flattened> flattened_after(Call& call, const Tensor& operand, const Flattened& before,

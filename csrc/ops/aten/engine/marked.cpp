@@ -190,4 +190,21 @@ Results with_marks(Results results, const Call& call, const Facts& facts) {
   });
 }
 
+Results with_marks_of_rows(Results results, Call& call, const Facts& facts) {
+  if (!facts.drops_dims || !is_jagged(call[0]) || !position_of(call.tensor()).is_first()) {
+    return results;
+  }
+  const RaggednessPtr groups = structure_of(call.tensor()).first().lengths->groups();
+  const Dims dims = groups ? call.dims(call.tensor().dim()) : Dims();
+  if (dims.empty() || std::ranges::count(dims, 0) > 0) {
+    return results;
+  }
+  return std::move(results).map([&](const Tensor& result) {
+    if (const auto flattened = is_jagged(result) ? std::nullopt : flattened_from(groups, result)) {
+      set_marks(result, {origin_of(result), flattened});
+    }
+    return result;
+  });
+}
+
 } // namespace jagged

@@ -7,9 +7,8 @@ namespace {
 
 bool are_stored_alike(const Tensor& a, const Tensor& b) {
   const Structure &ours = structure_of(a), &theirs = structure_of(b);
-  return ours.raggedness == theirs.raggedness && ours.dim == theirs.dim &&
-         ours.matrix == theirs.matrix && ours.minor_dim == theirs.minor_dim &&
-         ours.batch == theirs.batch && a.dim() == b.dim();
+  return ours.raggedness == theirs.raggedness && ours.dim == theirs.dim && ours.box == theirs.box &&
+         ours.minor_dims == theirs.minor_dims && ours.batch == theirs.batch && a.dim() == b.dim();
 }
 
 // Whether the dense tensor broadcasts against the values as it does against x.

@@ -32,6 +32,8 @@ class Registry {
     for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
       if (const auto op = dispatcher.findSchema(name); op && name.name.starts_with(kNamespace)) {
         overloads_[name.name.substr(kNamespace.size())].push_back(ops.emplace_back(*op));
+      } else if (op && name.name.starts_with("jagged::")) {
+        overloads_[name.name].push_back(*op);
       }
     }
     // An overload that is listed by its own name wins over the bare name, and that over a tag.

@@ -12,8 +12,12 @@ enum class Handling : uint8_t {
   Aligned, // The engine brings it to the front, and back in the results.
   Layer,   // It must be first, and the op treats each item of dim 0 alone. It may also be hidden.
   Batch,   // It must be first, and the op may mix the items of dim 0.
-  Own,     // The rule takes operands as they are.
-  Query,   // The same, for an op whose answer does not depend on which dim is the batch.
+  Own,     // The rule places it, as the operands come.
+  // These also take a list of lists as it is; see lists.h.
+  Values,    // The rule works on the values, and keeps the structure.
+  Composite, // It only calls other ops.
+  Layout,    // It gives the same values another structure.
+  Query,     // It gives a fact that does not depend on which dim is the batch.
 };
 
 // What the engine must know about an op's arguments. Each list holds argument names separated by
@@ -34,6 +38,11 @@ struct Facts {
   int64_t (*last_dims)(Call&) = nullptr;
   // It compares its operands, so that dim 1 after a ragged dim 0 may be the batch, as in a mask.
   bool compares = false;
+  // A batch of one sequence serves all of another operand's. Aligned ops that name no dim always
+  // broadcast so.
+  bool broadcasts = false;
+  // For a list of lists, unless the op is Aligned and leaves the batch and the outer level alone.
+  Results (*on_lists)(Call&, RuleFunction usual) = nullptr;
 
   // The rest are for a view op whose result may be dense; see marked.h.
   // That result holds all the elements in order.
@@ -43,6 +52,13 @@ struct Facts {
   // Writes a value where the call finds its result in x, at less than the cost of all of x, if it
   // can.
   bool (*put)(Call&, const Tensor& x, const Tensor& value) = nullptr;
+
+  constexpr bool takes_any_structure() const { return handling > Handling::Own; }
+  constexpr Facts with(Results (*rule)(Call&, RuleFunction)) const {
+    Facts facts = *this;
+    facts.on_lists = rule;
+    return facts;
+  }
 };
 
 template <int64_t kCount>
@@ -58,6 +74,9 @@ constexpr Facts kLayer{.handling = Handling::Layer,
                        .weights = "weight bias running_mean running_var"};
 constexpr Facts kAcrossBatch{.handling = Handling::Batch, .weights = "weight bias"};
 constexpr Facts kOwn{.handling = Handling::Own};
+constexpr Facts kOnValues{.handling = Handling::Values};
+constexpr Facts kComposite{.handling = Handling::Composite};
+constexpr Facts kLayout{.handling = Handling::Layout};
 constexpr Facts kQuery{.handling = Handling::Query};
 
 // The names in a list, and whether one is among them.
@@ -67,7 +86,7 @@ bool is_listed(std::string_view name, std::string_view list);
 struct Rule {
   // The names of the ops, separated by spaces. A bare name takes all its overloads, and "name."
   // only the default one. "name*" takes all names with that prefix. In-place and out= forms follow
-  // from the plain one unless they are listed.
+  // from the plain one unless they are listed. One of our own ops has "jagged::" before its name.
   const char* ops;
   RuleFunction function;
   // For docs/operators.md: one letter, or three for the batch dim, a ragged dim and a regular dim.

@@ -234,7 +234,7 @@ Results run_on_items(Call& call, RuleFunction function) {
   const SymInt batch = structure_of(given).raggedness->batch(), items = given.sym_size(0);
   if (is_ragged(items)) {
     const Jagged x = unwrap(given);
-    TORCH_CHECK_NOT_IMPLEMENTED(!x.structure.matrix && !call.has_ragged_size(), call.name(),
+    TORCH_CHECK_NOT_IMPLEMENTED(!x.structure.box && !call.has_ragged_size(), call.name(),
                                 ": with a ragged dim 0, no other size may be ragged");
     return call.on(x.values).map([&](const Tensor& values) { return wrap({values, x.structure}); });
   }
@@ -286,7 +286,7 @@ Results run_on_dim_zero(Call& call, const Facts& facts, RuleFunction function, c
 } // namespace
 
 Results run_aligned(Call& call, const Facts& facts, RuleFunction function) {
-  if (facts.handling == Handling::Own || facts.handling == Handling::Query) {
+  if (facts.handling == Handling::Own || facts.takes_any_structure()) {
     return function(call);
   }
   Roles roles(call, facts);

@@ -243,8 +243,8 @@ void assign(const Tensor& x, const Selector& select, const Tensor& given, bool a
 bool assign_position(const Tensor& x, int64_t dim, int64_t index, const Tensor& value) {
   const Structure& structure = structure_of(x);
   const Raggedness& own = *structure.raggedness;
-  if (!structure.batch.is_first() || structure.matrix || structure.dim != dim || own.opaque() ||
-      impl_of(x).origin() || is_jagged(value) || value.dim() >= x.dim() ||
+  if (!structure.batch.is_first() || !structure.has_one_ragged_dim() || structure.dim != dim ||
+      own.opaque() || impl_of(x).origin() || is_jagged(value) || value.dim() >= x.dim() ||
       index < -own.facts().shortest || index >= own.facts().shortest) {
     return false;
   }

@@ -7,59 +7,66 @@ namespace jagged {
 Along::Along(Structure structure, int64_t dim)
     : structure_(std::move(structure)),
       dim_(dim),
-      segments_(structure_.matrix ? structure_.matrix->lines() : structure_.raggedness) {}
+      segments_(structure_.box ? structure_.box->lines() : structure_.raggedness) {
+  TORCH_INTERNAL_ASSERT(!structure_.has_levels());
+}
 
 Along::Along(const Jagged& given, int64_t dim) : dim_(dim) {
-  const Jagged x = given.with_minor(dim);
+  const Jagged x = given.structure.box ? given.with_last(dim) : given;
   *this = Along(x.structure, dim);
-  rows_ =
-      structure_.matrix ? x.values.movedim({x.dim() - 1, dim - 1}, {0, 1}).squeeze(1) : x.rows();
+  rows_ = x.cells();
 }
 
 Tensor Along::per_segment(const Tensor& per_sequence) const {
-  return structure_.matrix ? structure_.matrix->major()->spread(per_sequence) : per_sequence;
+  return structure_.box ? structure_.box->leading()->cells()->spread(per_sequence) : per_sequence;
 }
 
 void Along::require_at_least(std::string_view op, const SymInt& length) const {
-  if (structure_.matrix) {
+  if (structure_.box) {
     lengths()->require_at_least(op, length, Fault::Index);
   }
 }
 
-Along Along::resized(const RaggednessPtr& lengths) const {
-  if (!structure_.matrix) {
-    return {structure_.with(lengths), dim_};
+void Along::require_same_segments(std::string_view op, const Along& other) const {
+  const Dims ours = structure_.stored_order(), theirs = other.structure_.stored_order();
+  TORCH_CHECK(ours == theirs, op, ": operands must be ragged in the same dims, but got dims ",
+              at::IntArrayRef(ours), " and ", at::IntArrayRef(theirs));
+  for (const int64_t d : at::IntArrayRef(ours).slice(0, ours.size() - 1)) {
+    structure_.along(d)->require_same_lengths(op, *other.structure_.along(d));
   }
-  return {Structure::of_matrix(RaggedMatrix::of(structure_.matrix->major(), lengths),
-                               structure_.dim, dim_),
-          dim_};
+}
+
+Along Along::resized(const RaggednessPtr& given) const {
+  const RaggednessPtr own = given->in_groups(lengths()->groups());
+  if (!structure_.box) {
+    return {structure_.with(own), dim_};
+  }
+  Axes axes = structure_.axes();
+  axes.back().lengths = own;
+  return {Structure::of(axes), dim_};
 }
 
 Tensor Along::wrap(const Tensor& rows) const {
-  if (!structure_.matrix) {
-    return jagged::wrap(Jagged::from_rows(rows, structure_));
-  }
-  return jagged::wrap(
-      {rows.unsqueeze(1).movedim({0, 1}, {structure_.dim - 1, dim_ - 1}), structure_});
+  return jagged::wrap(Jagged::from_cells(rows, structure_));
 }
 
 Tensor Along::wrap_fixed(const Tensor& per_segment) const {
-  if (!structure_.matrix) {
+  if (!structure_.box) {
     return move_dim(per_segment, 1, dim_);
   }
-  return jagged::wrap({per_segment.movedim({0, 1}, {structure_.dim - 1, dim_ - 1}),
-                       {structure_.matrix->major(), structure_.dim}});
+  const Structure rest = structure_.leading();
+  const int64_t before =
+      std::ranges::count_if(rest.stored_order(), [&](int64_t d) { return d < dim_; });
+  return jagged::wrap(Jagged::from_cells(move_dim(per_segment, 1, dim_ - before), rest));
 }
 
 Tensor Along::wrap_reduced(const Tensor& per_segment, bool keepdim) const {
-  if (!structure_.matrix) {
+  if (!structure_.box) {
     return keepdim ? per_segment.unsqueeze(dim_) : per_segment;
   }
-  if (keepdim) {
-    return wrap_fixed(per_segment.unsqueeze(1));
-  }
-  return jagged::wrap(Jagged::from_rows(
-      per_segment, Structure{structure_.matrix->major(), structure_.dim}.after_remove({dim_})));
+  return keepdim ? wrap_fixed(per_segment.unsqueeze(1))
+                 : jagged::wrap(
+                       Jagged::from_cells(per_segment, structure_.leading().after_remove({dim_})));
 }
 
 Tensor gather_rows(const Tensor& rows, const Raggedness& segments, const Tensor& positions) {

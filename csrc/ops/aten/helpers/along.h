@@ -6,7 +6,7 @@
 namespace jagged {
 
 // A tensor as primitives want it for work along a ragged dim: rows first, divided into segments.
-// A segment is a sequence or, with two ragged dims, one line of a sequence's matrix.
+// A segment is a sequence or, with several ragged dims, one line of a sequence's box.
 class Along {
  public:
   Along(const Jagged& x, int64_t dim);
@@ -21,8 +21,11 @@ class Along {
   const RaggednessPtr& lengths() const { return structure_.along(dim_); }
   Tensor per_segment(const Tensor& per_sequence) const;
   // Raises if a sequence is shorter than `length` along the dim. A primitive's own check of its
-  // segments is not enough: a sequence whose matrix has no lines has no segments.
+  // segments is not enough: a sequence whose box has no lines has no segments.
   void require_at_least(std::string_view op, const SymInt& length) const;
+
+  // Raises unless the other's ragged dims, but for this one, have the same lengths and order.
+  void require_same_segments(std::string_view op, const Along& other) const;
 
   // The same dim with other lengths, and no rows yet.
   Along resized(const RaggednessPtr& lengths) const;

@@ -46,36 +46,35 @@ Broadcast::Broadcast(std::string_view op, at::TensorList operands) : op_(op) {
       continue;
     }
     const Structure& other = structure_of(operand);
-    if (structure_.matrix ||
-        (other.raggedness == structure_.raggedness && other.dim == structure_.dim)) {
-      continue;
-    }
-    if (!structure_.raggedness || other.matrix ||
-        (other.dim == structure_.dim && stretches_to(*structure_.raggedness, *other.raggedness))) {
+    TORCH_INTERNAL_ASSERT(!other.has_levels());
+    if (!structure_.raggedness) {
       structure_ = other.packed();
-    } else if (other.dim != structure_.dim) {
-      const bool in_order = structure_.dim < other.dim;
-      const Structure major = in_order ? structure_ : other;
-      const Structure minor = in_order ? other : structure_;
-      structure_ = Structure::of_matrix(RaggedMatrix::of(major.raggedness, minor.raggedness),
-                                        major.dim, minor.dim);
+    } else if (other.raggedness != structure_.raggedness || other.dim != structure_.dim ||
+               other.minor_dims != structure_.minor_dims) {
+      grow_to(other.packed());
     }
-  }
-  if (structure_.matrix) {
-    std::ranges::for_each(operands, [&](const Tensor& operand) { stretch_matrix(operand); });
   }
 }
 
-void Broadcast::stretch_matrix(const Tensor& operand) {
-  for (const int64_t d : is_jagged(operand) ? structure_of(operand).ragged_dims() : Dims()) {
-    const RaggednessPtr& lengths = structure_of(operand).along(d);
-    if (structure_.is_ragged(d) && stretches_to(*structure_.along(d), *lengths)) {
-      const auto along = [&](int64_t own) {
-        return own == d ? lengths->packed() : structure_.along(own);
-      };
-      structure_.matrix = RaggedMatrix::of(along(structure_.dim), along(structure_.minor_dim));
-      structure_.raggedness = structure_.matrix->cells();
+void Broadcast::grow_to(const Structure& other) {
+  Axes axes = structure_.axes();
+  const size_t before = axes.size();
+  bool stretches = false, is_others = true; // whether the other has all of the result's lengths
+  for (Axis& axis : axes) {
+    const RaggednessPtr theirs = other.is_ragged(axis.dim) ? other.along(axis.dim) : nullptr;
+    is_others = is_others && theirs && !stretches_to(*theirs, *axis.lengths);
+    if (theirs && stretches_to(*axis.lengths, *theirs)) {
+      axis.lengths = theirs;
+      stretches = true;
     }
+  }
+  std::ranges::copy_if(other.axes(), std::back_inserter(axes),
+                       [&](const Axis& axis) { return !structure_.is_ragged(axis.dim); });
+  if (axes.size() > before) {
+    std::ranges::sort(axes, {}, &Axis::dim);
+  }
+  if (stretches || axes.size() > before) {
+    structure_ = is_others ? other : Structure::of(axes);
   }
 }
 
@@ -88,13 +87,13 @@ Tensor Broadcast::values(const Tensor& operand) const {
   }
   TORCH_CHECK(operand.dim() <= rank_, op_, ": a dense operand of shape ", operand.sym_sizes(),
               " has more than the jagged tensor's ", rank_, " dims");
-  const bool reaches_ragged =
-      operand.dim() >= rank_ - std::max(structure_.dim, structure_.minor_dim);
+  const int64_t last = structure_.box ? structure_.ragged_dims().back() : structure_.dim;
+  const bool reaches_ragged = operand.dim() >= rank_ - last;
   return reaches_ragged ? dense_values(operand) : operand;
 }
 
 bool Broadcast::is_per_sequence(const Tensor& dense) const {
-  return !is_jagged(dense) && !structure_.matrix && dense.dim() == rank_ &&
+  return !is_jagged(dense) && !structure_.box && dense.dim() == rank_ &&
          !known_equal(dense.sym_size(0), 1) && known_equal(dense.sym_size(structure_.dim), 1);
 }
 
@@ -109,20 +108,23 @@ Tensor Broadcast::spread(const Tensor& per_sequence) const {
 
 Tensor Broadcast::dense_values(const Tensor& given) const {
   const int64_t missing = rank_ - given.dim();
-  for (const int64_t d : {structure_.dim, structure_.minor_dim}) {
-    if (d == 0 || d < missing || known_equal(given.sym_size(d - missing), 1)) {
+  Tensor ragged;
+  for (const int64_t d : structure_.stored_order()) {
+    if (d < missing || known_equal(given.sym_size(d - missing), 1)) {
       continue;
     }
     structure_.along(d)->require_length(
         op_, given.sym_size(d - missing),
         c10::str("a dense operand of shape ", given.sym_sizes(), " meets the ragged dim ", d));
-    Jagged x{given.view_symint(concat(SymShape(missing, SymInt(1)), given.sym_sizes())), {}};
-    x = make_ragged(op_, x.values, d, structure_.raggedness->batch());
-    if (const int64_t other = structure_.minor_dim;
-        other != 0 && other != d && !known_equal(x.values.sym_size(other - 1), 1)) {
-      x = make_ragged(op_, jagged::wrap(x), other, x.batch());
-    }
-    return jagged_values(x);
+    ragged = jagged::wrap(make_ragged(
+        op_,
+        ragged.defined()
+            ? ragged
+            : given.view_symint(concat(SymShape(missing, SymInt(1)), given.sym_sizes())),
+        d, structure_.raggedness->batch()));
+  }
+  if (ragged.defined()) {
+    return jagged_values(unwrap(ragged));
   }
   if (missing > 0) {
     return given;
@@ -138,25 +140,41 @@ Tensor Broadcast::jagged_values(const Jagged& x) const {
       }
     }
   }
-  if (structure_.matrix && !x.structure.matrix && structure_.is_ragged(x.dim())) {
-    const bool major = x.dim() == structure_.dim;
-    const int64_t other = major ? structure_.minor_dim : structure_.dim;
-    TORCH_CHECK(known_equal(x.values.sym_size(other - 1), 1), op_,
-                ": an operand that is ragged in dim ", x.dim(),
-                " must have size 1 in the other's ragged dim ", other, ", but has size ",
-                x.values.sym_size(other - 1));
-    structure_.along(x.dim())->require_same_lengths(op_, x.raggedness());
-    const Tensor rows = move_dim(major ? x.values : x.values.transpose(x.dim() - 1, other - 1),
-                                 structure_.dim - 1, 0);
-    return move_dim(
-        major ? structure_.matrix->spread_major(rows) : structure_.matrix->spread_minor(rows), 0,
-        structure_.dim - 1);
-  }
-  if (!structure_.matrix && !x.structure.matrix && x.dim() == structure_.dim &&
-      structure_.raggedness->known_same_lengths(x.raggedness())) {
-    return x.values;
+  if (x.structure.minor_dims.size() < structure_.minor_dims.size() &&
+      std::ranges::all_of(x.structure.stored_order(),
+                          [&](int64_t d) { return structure_.is_ragged(d); })) {
+    return along_missing_sides(x);
   }
   return values_as(op_, x, structure_);
+}
+
+Tensor Broadcast::along_missing_sides(const Jagged& x) const {
+  const Axes all = structure_.axes();
+  Dims order;
+  Sides sides;
+  for (const auto& [d, lengths] : all) {
+    if (x.structure.is_ragged(d)) {
+      lengths->require_same_lengths(op_, *x.structure.along(d));
+      order.push_back(d);
+      sides.push_back(lengths);
+    } else {
+      TORCH_CHECK(known_equal(x.values.sym_size(d - 1), 1), op_,
+                  ": an operand that is ragged in dim ", x.dim(),
+                  " must have size 1 in the other's ragged dim ", d, ", but has size ",
+                  x.values.sym_size(d - 1));
+    }
+  }
+  const Tensor values = x.in_order(order).values;
+  const int64_t dim = structure_.dim - 1;
+  Tensor rows =
+      move_dim(order[0] - 1 == dim ? values : values.transpose(order[0] - 1, dim), dim, 0);
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (!x.structure.is_ragged(all[i].dim)) {
+      sides.insert(sides.begin() + i, all[i].lengths);
+      rows = (sides.size() == all.size() ? structure_.box : Box::of(sides))->spread(rows, i);
+    }
+  }
+  return move_dim(rows, 0, dim);
 }
 
 Jagged make_ragged(std::string_view op, const Tensor& tensor, int64_t dim, const SymInt& batch) {
@@ -167,30 +185,28 @@ Jagged make_ragged(std::string_view op, const Tensor& tensor, int64_t dim, const
         rows, {Raggedness::uniform(batch, tensor.sym_size(dim), tensor.device()), dim});
   }
   Jagged x = unwrap(tensor);
+  TORCH_INTERNAL_ASSERT(!x.structure.has_levels());
   if (x.structure.is_ragged(dim)) {
     return x;
   }
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !x.structure.matrix, op,
-      ": a jagged tensor has two ragged dims at most, but this needs a third");
   const Tensor cells = x.values.movedim({x.dim() - 1, dim - 1}, {0, 1}).flatten(0, 1);
-  const RaggedMatrixPtr matrix = RaggedMatrix::of(
-      x.structure.raggedness, Raggedness::uniform(batch, tensor.sym_size(dim), tensor.device()),
-      cells.sym_size(0));
+  Axes axes = x.structure.axes();
+  axes.push_back({dim, Raggedness::uniform(batch, tensor.sym_size(dim), tensor.device())});
   return {cells.unsqueeze(1).movedim({0, 1}, {x.dim() - 1, dim - 1}),
-          Structure::of_matrix(matrix, x.dim(), dim)};
+          Structure::of(axes, {}, cells.sym_size(0))};
 }
 
 Tensor make_regular(const Jagged& given, int64_t dim, const SymInt& length) {
-  if (!given.structure.matrix) {
+  if (!given.structure.box) {
     return move_dim(given.rows().unflatten_symint(0, {given.batch(), length}), 1, dim);
   }
-  const Jagged x = given.with_minor(dim);
-  const RaggednessPtr& major = x.structure.matrix->major();
+  const Jagged x = given.with_last(dim);
+  Structure rest = x.structure.leading();
+  rest.batch = kFirst;
   const Tensor cells = x.values.movedim({x.dim() - 1, dim - 1}, {0, 1}).squeeze(1);
-  return wrap({cells.unflatten_symint(0, {major->row_count(), length})
+  return wrap({cells.unflatten_symint(0, {rest.raggedness->row_count(), length})
                    .movedim({0, 1}, {x.dim() - 1, dim - 1}),
-               {major, x.dim()}});
+               rest});
 }
 
 Tensor coordinates(const Tensor& x, int64_t dim) {

@@ -26,8 +26,9 @@ class Broadcast {
   Tensor per_sequence(const Tensor& dense) const;
 
  private:
-  // Takes the operand's lengths for a ragged dim that has so far had a single row.
-  void stretch_matrix(const Tensor& operand);
+  // Takes the other's new ragged dims, and its lengths where there has so far been a single row.
+  void grow_to(const Structure& other);
+  Tensor along_missing_sides(const Jagged& x) const;
   Tensor dense_values(const Tensor& dense) const;
   Tensor jagged_values(const Jagged& x) const;
   Tensor spread(const Tensor& per_sequence) const;

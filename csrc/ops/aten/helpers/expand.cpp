@@ -2,6 +2,7 @@
 
 #include "core/tensor/construct.h"
 #include "ops/aten/engine/align.h"
+#include "ops/aten/engine/level.h"
 #include "ops/aten/engine/undecided.h"
 #include "ops/aten/engine/write.h"
 #include "ops/aten/helpers/broadcast.h"
@@ -85,6 +86,24 @@ Tensor expand_to(const Tensor& tensor, SymIntArrayRef given,
   SymShape sizes(given.begin(), given.end());
   for (int64_t d = missing; d < rank; ++d) {
     sizes[d] = is_number(sizes[d], -1) ? tensor.sym_size(d - missing) : sizes[d];
+  }
+  if (is_jagged(tensor) && missing == 0 && position_of(tensor).is_first() && !is_in_doubt(tensor) &&
+      !is_ragged(sizes[0]) && !known_equal(sizes[0], tensor.sym_size(0)) &&
+      known_equal(tensor.sym_size(0), 1) && sizes[0] >= 0) {
+    const Tensor batch = repeated_sequence(tensor, sizes[0]);
+    for (const int64_t d : structure_of(tensor).ragged_dims()) {
+      sizes[d] = same_sizes(sizes[d], tensor.sym_size(d)) ? batch.sym_size(d) : sizes[d];
+    }
+    return read_only(wrap(unwrap(expand_to(batch, sizes, position))), "expand");
+  }
+  if (const std::optional<Axis> axis = outer_level_in(sizes)) {
+    Level level("expand", *axis, rank);
+    const Tensor rows = expand_to(level.operand(tensor), level.sizes(sizes), kFirst);
+    return has_levels(tensor) ? batch_as_rows(rows, level.axis())
+                              : read_only(level.result(rows), "expand");
+  }
+  if (has_levels(tensor)) {
+    return expand_to(as_box("expand", tensor), sizes, position);
   }
   if (const int64_t heads = heads_in_batch(tensor, sizes); heads > 1) {
     const Tensor shown = batch_first(tensor);

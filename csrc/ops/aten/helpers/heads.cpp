@@ -52,9 +52,8 @@ Tensor Heads::wrap_rows(const Tensor& rows, const RaggednessPtr& raggedness) con
   return wrap(Jagged::from_rows(unfold(rows, 1), {raggedness, rank() - 2}));
 }
 
-Tensor Heads::wrap_cells(const Tensor& cells, const RaggedMatrixPtr& matrix) const {
-  return wrap(
-      {unfold(cells, 0).unsqueeze(-1), Structure::of_matrix(matrix, rank() - 2, rank() - 1)});
+Tensor Heads::wrap_cells(const Tensor& cells, const BoxPtr& pairs) const {
+  return wrap({unfold(cells, 0).unsqueeze(-1), Structure::of(pairs, {rank() - 2, rank() - 1})});
 }
 
 } // namespace jagged

@@ -26,7 +26,7 @@ class Heads {
   // These unfold the head dim of a result again.
   Tensor unfold(const Tensor& folded, int64_t dim) const;
   Tensor wrap_rows(const Tensor& rows, const RaggednessPtr& raggedness) const;
-  Tensor wrap_cells(const Tensor& cells, const RaggedMatrixPtr& matrix) const;
+  Tensor wrap_cells(const Tensor& cells, const BoxPtr& pairs) const;
 
  private:
   Tensor fold(const Tensor& tensor, int64_t dim) const;

@@ -121,8 +121,9 @@ Results nanmean(Call& call, const Tensor& rows, const Raggedness& segments) {
               x.scalar_type());
 }
 
-Results extreme(Call&, const Tensor& rows, const Raggedness& segments, End end) {
-  return (end == End::Largest ? prim::amax : prim::amin)(rows, segments.offsets(), kNoFill);
+Results extreme(Call& call, const Tensor& rows, const Raggedness& segments, End end) {
+  return (end == End::Largest ? prim::amax : prim::amin)(rows, segments.offsets(),
+                                                         call.get<at::Scalar>("fill"));
 }
 
 Results aminmax(Call&, const Tensor& rows, const Raggedness& segments) {
@@ -130,8 +131,9 @@ Results aminmax(Call&, const Tensor& rows, const Raggedness& segments) {
           prim::amax(rows, segments.offsets(), kNoFill)};
 }
 
-Results arg_extreme(Call&, const Tensor& rows, const Raggedness& segments, End end) {
-  return (end == End::Largest ? prim::argmax : prim::argmin)(rows, segments.offsets(), kNoFill);
+Results arg_extreme(Call& call, const Tensor& rows, const Raggedness& segments, End end) {
+  return (end == End::Largest ? prim::argmax : prim::argmin)(rows, segments.offsets(),
+                                                             call.get<at::Scalar>("fill"));
 }
 
 Results extreme_with_index(Call& call, const Tensor& rows, const Raggedness& segments, End end) {

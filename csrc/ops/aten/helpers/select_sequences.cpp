@@ -1,6 +1,7 @@
 #include "ops/aten/helpers/select_sequences.h"
 
 #include "core/layout/required_ops.h"
+#include "core/tensor/levels.h"
 #include "ops/aten/helpers/row_slices.h"
 
 namespace jagged {
@@ -17,15 +18,25 @@ SymInt length_of(const Raggedness& raggedness, const SymInt& i) {
                              : numbers(raggedness.facts().lengths)[i.expect_int()];
 }
 
-// One sequence's rows of the values, with its cells made a matrix if it has two ragged dims.
+// One sequence's rows of the values, with its cells laid out along the sides of a box.
 Tensor as_sequence(const Tensor& rows, const Structure& structure, const SymInt& i) {
-  if (!structure.matrix) {
+  if (!structure.box) {
     return rows;
   }
-  const Dims dims{structure.dim - 1, structure.minor_dim - 1};
-  const SymShape matrix{length_of(*structure.matrix->major(), i),
-                        length_of(*structure.matrix->minor(), i)};
-  return rows.movedim(dims, {0, 1}).squeeze(1).unflatten_symint(0, matrix).movedim({0, 1}, dims);
+  Dims dims, front;
+  SymShape sizes;
+  for (const Axis& axis : structure.axes()) {
+    front.push_back(std::ssize(dims));
+    dims.push_back(axis.dim - 1);
+    sizes.push_back(length_of(*axis.lengths, i));
+  }
+  return Jagged{rows, structure}.cells().unflatten_symint(0, sizes).movedim(front, dims);
+}
+
+// The inner lists from `first` on, as one sequence of a list of lists.
+Tensor inner_lists(const Tensor& rows, int64_t dim, const SymInt& first, const SymInt& count) {
+  return with_batch(slice_sequences(rows, first, first + count).squeeze(dim),
+                    BatchPosition::at(dim - 1));
 }
 
 // Autograd refuses a differentiable write to these, or to their base while they are in use.
@@ -53,16 +64,29 @@ Tensor sequence_at(const Tensor& self, const SymInt& index) {
   const SymInt i = index < 0 ? index + batch : index;
   const ReplayViews replay;
   const Structure& structure = structure_of(self);
+  if (structure.has_levels()) {
+    const auto& [dim, level] = structure.outer[0];
+    return inner_lists(rows_as_batch(self, dim), dim, start_of(*level, i), length_of(*level, i));
+  }
   const Raggedness& rows = *structure.raggedness;
   return as_sequence(slice_rows(self, exposed_values, start_of(rows, i), length_of(rows, i)),
                      structure, i);
 }
 
 std::vector<Tensor> sequences_of(const Tensor& self) {
+  if (has_levels(self)) {
+    const auto& [dim, level] = structure_of(self).outer[0];
+    const Tensor rows = rows_as_batch(self, dim);
+    std::vector<Tensor> all;
+    for (int64_t i = 0; i < level->batch(); ++i) {
+      all.push_back(inner_lists(rows, dim, start_of(*level, i), length_of(*level, i)));
+    }
+    return all;
+  }
   // Views that come several at a time are never replayed, so with no gradient they need only a
   // base.
   const bool untracked =
-      !self.requires_grad() && !structure_of(self).matrix && !is_opaque(impl_of(self).values());
+      !self.requires_grad() && !structure_of(self).box && !is_opaque(impl_of(self).values());
   const Jagged x{untracked ? impl_of(self).values() : exposed_values(self), structure_of(self)};
   const Raggedness& raggedness = x.raggedness();
   const int64_t batch = x.batch().guard_int(__FILE__, __LINE__);
@@ -84,7 +108,7 @@ std::vector<Tensor> sequences_of(const Tensor& self) {
                       : x.values.split_with_sizes_symint(sizes, x.dim() - 1);
   };
   std::vector<Tensor> pieces = untracked ? views_of(self, split) : split();
-  for (int64_t i = 0; (holes || x.structure.matrix) && i < batch; ++i) {
+  for (int64_t i = 0; (holes || x.structure.box) && i < batch; ++i) {
     pieces[i] = as_sequence(pieces[holes ? 2 * i + 1 : i], x.structure, i);
   }
   pieces.resize(batch);
@@ -94,10 +118,10 @@ std::vector<Tensor> sequences_of(const Tensor& self) {
 Tensor slice_sequences(const Tensor& self, const SymInt& begin, const SymInt& end) {
   const Structure& structure = structure_of(self);
   const Raggedness& rows = *structure.raggedness;
-  if (known_equal(begin, 0) && known_equal(end, rows.batch())) {
+  if (known_equal(begin, 0) && known_equal(end, structure.batch_size())) {
     return self.alias();
   }
-  const SymInt start = start_of(rows, begin);
+  const SymInt start = start_of(structure.has_levels() ? *structure.outer[0].lengths : rows, begin);
   const auto part = [&](const RaggednessPtr& all) {
     const Tensor given = all->offsets().slice_symint(0, begin, end + 1);
     const Tensor offsets = given - given.select(0, 0);
@@ -109,6 +133,11 @@ Tensor slice_sequences(const Tensor& self, const SymInt& begin, const SymInt& en
     return Raggedness::with_holes(offsets, all->lengths().slice_symint(0, begin, end), stop - start,
                                   all->is_slice());
   };
+  if (structure.has_levels()) {
+    const auto& [dim, level] = structure.outer[0];
+    const Tensor inner = slice_sequences(rows_as_batch(self, dim), start, start_of(*level, end));
+    return batch_as_rows(inner, {dim, part(level)});
+  }
   const Structure sliced = structure.map(part);
   const auto values = [](const Tensor& x) { return unwrap_view(x).values; };
   return view_of(self, {slice_rows(self, values, start, sliced.raggedness->row_count()), sliced});
@@ -119,10 +148,16 @@ Tensor take_sequences(const Tensor& self, const Tensor& given) {
       !is_jagged(given) && given.dim() == 1,
       "indexing the batch of a jagged tensor needs a dense index of 1 dim, but got shape ",
       given.sym_sizes());
+  const Tensor index = checked_index(
+      "indexing", "a batch", given.to(self.device()),
+      at::full({}, at::Scalar(self.sym_size(0)), at::device(self.device()).dtype(at::kLong)), true);
+  if (has_levels(self)) {
+    const auto& [dim, level] = structure_of(self).outer[0];
+    const RaggednessPtr kept = Raggedness::from_lengths(level->lengths().index_select(0, index));
+    const Tensor rows = kept->spread(level->starts().index_select(0, index)) + kept->positions();
+    return new_batch_as_rows(take_sequences(rows_as_batch(self, dim), rows), {dim, kept});
+  }
   const Jagged x = unwrap_view(self);
-  const Tensor index =
-      checked_index("indexing", "a batch", given.to(self.device()),
-                    at::full({}, at::Scalar(x.batch()), x.offsets().options()), true);
   const Structure taken = x.structure.map([&](const RaggednessPtr& all) {
     return Raggedness::from_lengths(all->lengths().index_select(0, index));
   });

@@ -5,7 +5,7 @@
 
 namespace jagged {
 
-// Dense views of one sequence, or of all.
+// Views of one sequence, or of all. They are dense, except for a list of lists.
 Tensor sequence_at(const Tensor& x, const SymInt& index);
 std::vector<Tensor> sequences_of(const Tensor& x);
 

@@ -39,9 +39,9 @@ Tensor slide_along(std::string_view name, const Jagged& x, Windows windows, cons
 Tensor slide_over(std::string_view name, const Jagged& x, const Windows& windows,
                   const at::Scalar& fill, Op op) {
   const Window &down = windows[0], &across = windows[1];
-  const RaggedMatrix& input = *x.structure.matrix;
-  const RaggednessPtr heights = down.outputs(name, input.major());
-  const RaggednessPtr widths = across.outputs(name, input.minor());
+  const Box& input = *x.structure.box;
+  const RaggednessPtr heights = down.outputs(name, input.side(0));
+  const RaggednessPtr widths = across.outputs(name, input.side(1));
   const Tensor cells = x.rows().squeeze(2);
   const auto run = [&](const Tensor& tape) { // (height, length, channels) to (length, channels)
     const Windows on_tape{{down.size}, {across.size, across.stride, across.dilation}};
@@ -52,26 +52,25 @@ Tensor slide_over(std::string_view name, const Jagged& x, const Windows& windows
   const auto wrapped = [](const Tensor& rows, const Structure& structure) {
     return wrap(Jagged::from_rows(rows.unsqueeze(2), structure));
   };
-  if (down.size * across.size == 1 && heights == input.major() && widths == input.minor()) {
+  if (down.size * across.size == 1 && heights == input.side(0) && widths == input.side(1)) {
     return wrapped(run(cells.unsqueeze(0)), x.structure);
   }
 
   // A stretch begins with padding, which also serves the end of the stretch before it.
-  const Tensor& width = input.minor()->lengths();
+  const Tensor& width = input.side(1)->lengths();
   const Tensor spans = derived(width, widths->lengths(), [&](const Tensor& in, const Tensor& out) {
     const Tensor reach = (out - 1) * across.stride + (across.span() - across.before);
     return strides_in(reach.maximum(in + across.before) + (across.stride - 1), across)
                .maximum(out) *
            across.stride;
   });
-  const RaggednessPtr stretches =
-      RaggedMatrix::of(heights, Raggedness::from_lengths(spans))->lines();
+  const RaggednessPtr stretches = Box::of({heights, Raggedness::from_lengths(spans)})->lines();
   const auto per_line = [&](const Tensor& each) { return heights->spread(each).unsqueeze(1); };
 
   // (lines, the window's height), and then (the tape's length, the window's height).
   const Tensor line = (heights->positions() * down.stride - down.before).unsqueeze(1) +
                       iota(down.size, cells.device()) * down.dilation;
-  const Tensor is_real = (line >= 0).logical_and(line < per_line(input.major()->lengths()));
+  const Tensor is_real = (line >= 0).logical_and(line < per_line(input.side(0)->lengths()));
   const Tensor starts =
       stretches->spread(per_line(input.cells()->starts()) + line * per_line(width));
   const Tensor column = (stretches->positions() - across.before).unsqueeze(1);
@@ -85,10 +84,10 @@ Tensor slide_over(std::string_view name, const Jagged& x, const Windows& windows
   const Tensor dense =
       run(source.index_select(0, index.flatten()).unflatten_symint(0, index.sym_sizes()));
 
-  const RaggedMatrixPtr output = RaggedMatrix::of(heights, widths);
+  const BoxPtr output = Box::of({heights, widths});
   return wrapped(prim::take_ranges(dense, strides_in(stretches->starts(), across),
                                    output->lines()->offsets(), output->cells()->row_count(), true),
-                 Structure::of_matrix(output, 2, 3));
+                 Structure::of(output, {2, 3}));
 }
 
 } // namespace
@@ -152,7 +151,7 @@ bool suits_tape(const Tensor& x, const Windows& windows) {
   if (x.dim() != std::ssize(windows) + 2 || structure.is_ragged(1)) {
     return false;
   }
-  if (!structure.matrix) {
+  if (!structure.box) {
     return true;
   }
   // A tape copies each line of an image several times, which large images do not repay.
@@ -164,8 +163,8 @@ bool suits_tape(const Tensor& x, const Windows& windows) {
 
 Tensor slide(std::string_view name, const Tensor& x, const Windows& windows, const at::Scalar& fill,
              Op op) {
-  return structure_of(x).matrix ? slide_over(name, unwrap(x).with_minor(3), windows, fill, op)
-                                : slide_along(name, unwrap(x), windows, fill, op);
+  return structure_of(x).box ? slide_over(name, unwrap(x).with_last(3), windows, fill, op)
+                             : slide_along(name, unwrap(x), windows, fill, op);
 }
 
 Tensor with_regular_channels(Call& call, const Tensor& x) {

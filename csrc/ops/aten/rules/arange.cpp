@@ -57,7 +57,7 @@ Tensor positions(const Scalar& start, const Scalar& end, const Scalar& step,
   }
   return wrap(
       {cast(values, dtype.value_or(is_whole ? at::kLong : c10::get_default_dtype_as_scalartype())),
-       {.raggedness = lengths, .batch = BatchPosition::hidden()}});
+       {.raggedness = lengths->in_groups(groups_of(model)), .batch = BatchPosition::hidden()}});
 }
 
 } // namespace

@@ -1,6 +1,7 @@
 // scaled_dot_product_attention, and the encoder layer that torch.nn runs in eval mode.
 #include "ops/jagged/attention/attention.h"
 
+#include "ops/aten/engine/lists.h"
 #include "ops/aten/engine/rule.h"
 #include "ops/aten/helpers/broadcast.h"
 #include "ops/aten/helpers/heads.h"
@@ -15,8 +16,7 @@ Jagged sequences_of(const Tensor& operand, int64_t rank, const SymInt& batch) {
               ": query, key and value must have one rank, of 3 or more, but got shape ",
               operand.sym_sizes());
   TORCH_CHECK_NOT_IMPLEMENTED(
-      !is_jagged(operand) ||
-          (structure_of(operand).dim == rank - 2 && !structure_of(operand).matrix),
+      !is_jagged(operand) || (structure_of(operand).dim == rank - 2 && !structure_of(operand).box),
       kOp,
       ": only the second to last dim may be ragged, as in (batch, heads, j, features), but "
       "got shape ",
@@ -40,9 +40,9 @@ bool is_cache(const Tensor& key, const Tensor& value, int64_t rank) {
          std::ranges::equal(numbers(keys.facts().offsets), numbers(values.facts().offsets));
 }
 
-// A mask that is the same for every query stays one number for each key.
-void set_mask(AttentionCall& attention, Tensor mask, const Heads& heads, const Jagged& queries,
-              const Jagged& keys) {
+// A mask that is the same for every query stays one number for each key. Returns its structure.
+Structure set_mask(AttentionCall& attention, Tensor mask, const Heads& heads,
+                   const RaggednessPtr& queries, const RaggednessPtr& keys) {
   const int64_t rank = heads.rank();
   TORCH_CHECK(is_jagged(mask) ? mask.dim() == rank : mask.dim() <= rank, kOp,
               ": the mask must broadcast to ", rank, " dims, but has shape ", mask.sym_sizes());
@@ -50,14 +50,11 @@ void set_mask(AttentionCall& attention, Tensor mask, const Heads& heads, const J
   const bool by_key = !is_ragged(mask.sym_size(-2)) && known_equal(mask.sym_size(-2), 1);
   for (const int64_t dim : {rank - 2, rank - 1}) {
     if (is_jagged(mask) && !is_ragged(mask.sym_size(dim)) && !known_equal(mask.sym_size(dim), 1)) {
-      mask = wrap(make_ragged(kOp, mask, dim, heads.batch()));
+      mask = wrap(make_ragged(kOp, mask, dim, keys->batch()));
     }
   }
   const Structure structure =
-      by_key ? Structure{keys.structure.raggedness, rank - 1}
-             : Structure::of_matrix(
-                   RaggedMatrix::of(queries.structure.raggedness, keys.structure.raggedness),
-                   rank - 2, rank - 1);
+      by_key ? Structure{keys, rank - 1} : Structure::of({{rank - 2, queries}, {rank - 1, keys}});
   const Tensor values = Broadcast(kOp, structure, rank).values(mask).flatten(-2);
   const SymInt count = structure.raggedness->row_count();
   const bool shared = known_equal(product(values.sym_sizes().slice(0, rank - 3)), 1);
@@ -65,9 +62,11 @@ void set_mask(AttentionCall& attention, Tensor mask, const Heads& heads, const J
       shared ? values.reshape({1, -1}) : heads.cells({values.unsqueeze(-1), structure});
   (by_key ? attention.tables.key_bias : attention.tables.pair_bias) =
       folded.expand_symint({-1, count});
+  return structure;
 }
 
-Results attention(Call& call) {
+// With `level`, the sequences are that level's rows, and the mask is still one for all of them.
+Tensor attended(Call& call, const Level* level = nullptr) {
   const Tensor query = call.tensor();
   const int64_t rank = query.dim();
   SymInt batch;
@@ -85,20 +84,31 @@ Results attention(Call& call) {
   keys.raggedness().require_same_lengths(kOp, values.raggedness());
 
   // Grouped heads go to the kernel as they are. Any others broadcast.
-  const bool grouped = rank == 4 &&
-                       (call["enable_gqa"].toBool() || known_equal(keys.values.sym_size(0), 1)) &&
-                       keys.values.sym_size(0) == values.values.sym_size(0);
+  const auto has_only_heads = [&](const Jagged* x) {
+    return known_equal(product(x->values.sym_sizes().slice(0, rank - 4)), 1);
+  };
+  const bool grouped =
+      rank >= 4 && std::ranges::all_of(std::array{&queries, &keys, &values}, has_only_heads) &&
+      (call["enable_gqa"].toBool() || known_equal(keys.values.sym_size(rank - 4), 1)) &&
+      keys.values.sym_size(rank - 4) == values.values.sym_size(rank - 4);
+  const auto by_own_heads = [](const Jagged& x) { return x.rows().flatten(1, -2); };
   const Tensor shown = is_jagged(query) ? query : wrap(queries);
   const Heads heads =
       grouped ? Heads(kOp, {shown}) : Heads(kOp, {shown, call.tensor(1), call.tensor(2)});
-  AttentionCall attention{heads.rows(queries), grouped ? keys.rows() : heads.rows(keys),
-                          grouped ? values.rows() : heads.rows(values), queries.offsets(),
+  AttentionCall attention{heads.rows(queries), grouped ? by_own_heads(keys) : heads.rows(keys),
+                          grouped ? by_own_heads(values) : heads.rows(values), queries.offsets(),
                           keys.offsets()};
   if (in_cache) {
     attention.key_starts = structure_of(call.tensor(1)).raggedness->starts();
   }
   if (const Tensor mask = call.tensor("attn_mask"); mask.defined()) {
-    set_mask(attention, mask, heads, queries, keys);
+    const auto for_mask = [&](const Jagged& x) {
+      return level != nullptr ? x.raggedness().repeated() : x.structure.raggedness;
+    };
+    const Structure pairs = set_mask(attention, mask, heads, for_mask(queries), for_mask(keys));
+    if (level != nullptr) {
+      attention.pair_starts = level->lengths()->spread(pairs.raggedness->starts());
+    }
   }
   attention.options.scale = call.get<double>("scale").value_or(default_scale(query));
   // On a GPU, the choice of a kernel goes by the lengths.
@@ -111,6 +121,38 @@ Results attention(Call& call) {
   const Tensor result =
       heads.wrap_rows(attend(std::move(attention)).output, queries.structure.raggedness);
   return is_jagged(query) ? result : make_regular(unwrap(result), rank - 2, query.sym_size(-2));
+}
+
+// As in triangle attention, where a copy for each row would have three ragged dims.
+bool is_shared_by_rows(const Tensor& mask, const Level& level, const Call& rows) {
+  const auto repeats_lengths = [&](const IValue& x) {
+    return is_jagged(x) && structure_of(x.toTensor()).has_one_ragged_dim() &&
+           structure_of(x.toTensor()).dim == level.rank() - 2 &&
+           structure_of(x.toTensor()).raggedness->repeated();
+  };
+  return is_jagged(mask) && mask.dim() == level.rank() &&
+         is_number(mask.sym_size(level.dim()), 1) &&
+         !any_ragged(mask.sym_sizes().slice(0, mask.dim() - 2)) &&
+         !is_number(mask.sym_size(-2), 1) &&
+         std::ranges::all_of(std::span(rows.arguments()).first(3), repeats_lengths);
+}
+
+Results attention(Call& call) {
+  std::vector<Tensor> operands;
+  call.for_each_tensor([&](const Tensor& x) { operands.push_back(x); });
+  const std::optional<Level> level = Level::before_last(kOp, operands, 2);
+  if (!level) {
+    return attended(call);
+  }
+  for (int i = 0; i < 3; ++i) {
+    call[i] = level->operand(operands[i]);
+  }
+  const Tensor mask = call.tensor("attn_mask");
+  if (is_shared_by_rows(mask, *level, call)) {
+    return level->result(attended(call, &*level));
+  }
+  call["attn_mask"] = mask.defined() ? IValue(level->operand(mask)) : IValue();
+  return level->result(call.finish().tensor());
 }
 
 Results encoder_layer(Call& call) {

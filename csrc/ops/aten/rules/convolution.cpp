@@ -181,10 +181,10 @@ void pad_by_name(Call& call, const Structure& structure, Windows& windows) {
                 ": padding must be 'valid', or 'same' with a stride of 1, but got '", word,
                 "' with stride ", window.stride);
     // With one ragged dim the dense op pads the front of the tape, and each gap serves both sides.
-    window.before = structure.matrix ? (window.span() - 1) / 2 : 0;
+    window.before = structure.box ? (window.span() - 1) / 2 : 0;
     window.after = window.span() - 1 - window.before;
   }
-  call["padding"] = structure.matrix ? "valid" : "same";
+  call["padding"] = structure.box ? "valid" : "same";
 }
 
 template <bool kTransposed>
@@ -207,7 +207,7 @@ Results convolution(Call& call) {
   }
   Windows windows = windows_of(call, sizes, Dims(sizes.size(), 1));
   const bool transposed = call.get<bool>("transposed").value_or(kTransposed);
-  if (transposed && !structure.matrix) {
+  if (transposed && !structure.box) {
     return transposed_along(call, unwrap(x), windows);
   }
   if (transposed || !suits_tape(x, windows)) {

@@ -97,9 +97,7 @@ Term contract(Term a, Term b, char batch, const Labels& kept) {
   const char k = pick([&](char label) { return !has(kept, label); }, '=');
   const Labels outer =
       filter(all, [&](char label) { return label != m && label != n && label != k; });
-  const bool mixes_ragged = std::ranges::any_of(outer, is_ragged_label) &&
-                            std::ranges::any_of(Labels{m, n, k}, is_ragged_label);
-  if (k == '=' || mixes_ragged || (m == '<' && n == '>')) {
+  if (k == '=' || (m == '<' && n == '>')) {
     if (k == '=') {
       return Term{a.arranged(all) * b.arranged(all), all}.summed_to(kept);
     }
@@ -229,7 +227,9 @@ Results einsum(Call& call) {
   return batch == kHiddenBatch ? with_batch_at(tensor, BatchPosition::hidden()) : tensor;
 }
 
-const RuleTable kRules("Matrix products", {{"einsum", einsum, "C", kOwn}});
+const RuleTable kRules(
+    "Matrix products",
+    {{"einsum", einsum, "C", {.handling = Handling::Composite, .broadcasts = true}}});
 
 } // namespace
 } // namespace jagged

@@ -1,5 +1,6 @@
 // Tensors made from sizes, some of them ragged.
 #include "core/tensor/construct.h"
+#include "core/tensor/levels.h"
 #include "core/tracing/untraced_op.h"
 #include "ops/aten/engine/align.h"
 #include "ops/aten/engine/rule.h"
@@ -10,6 +11,9 @@ namespace {
 
 // `model` is a tensor whose shape the sizes may have come from.
 Shape guess_shape(std::string_view op, SymIntArrayRef sizes, const Tensor& model = {}) {
+  if (outer_level_in(sizes)) {
+    return parse_shape(op, sizes, kFirst);
+  }
   const RaggednessPtr candidate = model.defined() ? structure_of(model).raggedness : nullptr;
   const bool alike =
       model.defined() && model.dim() == std::ssize(sizes) && !has_hidden_batch(model);
@@ -71,9 +75,32 @@ Tensor shaped(SymIntArrayRef given) {
   return with_either_reading({}, {}, make).tensor();
 }
 
+// A number for each row of a level, as an operand beside a tensor that has that level.
+std::optional<Tensor> for_inner_lists(const Tensor& each, const Raggedness& groups,
+                                      const Tensor& other) {
+  const Axes axes = structure_of(other).axes();
+  const auto is_level = [&](const Axis& axis) { return axis.lengths->known_same_lengths(groups); };
+  const auto* level = std::ranges::find_if(axes, is_level);
+  if (level == axes.end() || !position_of(other).is_first()) {
+    return std::nullopt;
+  }
+  Tensor rows = new_batch_as_rows(as_column(each, other.dim()).clone(),
+                                  {level->dim, level->lengths->packed()});
+  for (size_t i = std::min<size_t>(level - axes.begin(), structure_of(other).outer.size()); i > 0;
+       --i) {
+    rows = new_batch_as_rows(rows, axes[i - 1]);
+  }
+  return rows;
+}
+
 // A ragged size as an operand beside `other`: each sequence's own number.
 Tensor size_like(const Tensor& other, SymInt size) {
   const Tensor each = values_of(size).to(other.device());
+  if (const RaggednessPtr groups = groups_of(size); groups && is_jagged(other)) {
+    if (const std::optional<Tensor> rows = for_inner_lists(each, *groups, other)) {
+      return *rows;
+    }
+  }
   const bool batch_is_first =
       Scope::current() == nullptr &&
       (is_jagged(other) ? position_of(other).is_first() && !is_in_doubt(other)
@@ -109,8 +136,8 @@ const RuleTable kRules("Copies and factories",
                            {"new_empty new_full new_ones new_zeros",
                             new_tensor,
                             "D",
-                            {.handling = Handling::Own, .templates = "self"}},
-                           {"new_empty_strided", new_empty_strided, "D", kOwn},
+                            {.handling = Handling::Values, .templates = "self"}},
+                           {"new_empty_strided", new_empty_strided, "D", kOnValues},
                        });
 
 } // namespace

@@ -5,6 +5,7 @@
 #include "ops/aten/helpers/broadcast.h"
 #include "ops/aten/helpers/expand.h"
 #include "ops/aten/helpers/select_sequences.h"
+#include "ops/aten/lists/rules.h"
 
 namespace jagged {
 namespace {
@@ -33,20 +34,19 @@ class Operands {
   int64_t dim() const { return dim_; }
 
   Along along(const Tensor& operand) const {
-    return {make_ragged(op_, operand, dim_, batch_), dim_};
+    const Jagged x = make_ragged(op_, operand, dim_, batch_);
+    Dims order = x.structure.ragged_dims();
+    std::ranges::stable_partition(order, [&](int64_t d) { return d != dim_; });
+    return {x.in_order(order), dim_};
   }
 
   // The index, as rows of all of `source`.
   Tensor row_numbers(const Along& source, const Along& index) const {
     TORCH_CHECK(expect(source.lengths()->batch().sym_eq(index.lengths()->batch())) &&
-                    !source.structure().matrix == !index.structure().matrix &&
-                    source.structure().dim == index.structure().dim,
-                op_, ": the index must have the batch and other ragged dim of shape ",
+                    source.structure().stored_order() == index.structure().stored_order(),
+                op_, ": the index must have the batch and other ragged dims of shape ",
                 self_.sym_sizes(), ", but has shape ", index_.sym_sizes());
-    if (source.structure().matrix) {
-      source.structure().matrix->major()->require_same_lengths(op_,
-                                                               *index.structure().matrix->major());
-    }
+    source.require_same_segments(op_, index);
     const auto for_each_row = [&](const Tensor& vector) {
       return as_column(index.segments().spread(vector), index.rows().dim());
     };
@@ -168,7 +168,7 @@ const RuleTable kRules("Indexing",
                        {
                            {"gather", gather, "-DD", kAlongDim},
                            {"scatter scatter_add scatter_reduce", scatter, "-DD", kAlongDim},
-                           {"take_along_dim", take_along_dim, "-DD", kAlongDim},
+                           {"take_along_dim", take_along_dim, "-DD", kAlongDim.with(lists::pick)},
                            {"value_selecting_reduction_backward", selection_backward, "C",
                             kAcrossBatch},
                        });

@@ -1,10 +1,12 @@
 // Indexing by tensors.
 #include "ops/aten/engine/align.h"
+#include "ops/aten/engine/lists.h"
 #include "ops/aten/engine/run_aligned.h"
 #include "ops/aten/engine/write.h"
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/broadcast.h"
 #include "ops/aten/helpers/select_sequences.h"
+#include "ops/aten/lists/rules.h"
 #include "ops/jagged/reduce.h"
 
 namespace jagged {
@@ -98,9 +100,9 @@ class Indexing {
       return in_front ? whole_sequences() : regular_dims();
     }
     TORCH_CHECK_NOT_IMPLEMENTED(
-        indices_[structure.dim].defined() &&
-            (!structure.matrix || indices_[structure.minor_dim].defined()),
-        "indexing: with two ragged dims, tensors must index both or neither. Use gather");
+        std::ranges::all_of(structure.stored_order(),
+                            [&](int64_t d) { return indices_[d].defined(); }),
+        "indexing: with several ragged dims, tensors must index all or none. Use gather");
     if (in_front) {
       return rows();
     }
@@ -159,18 +161,17 @@ class Indexing {
     const auto position = [&](int64_t d) {
       return checked_index("indexing", "a sequence", indices_[d], length(d), true);
     };
-    const int64_t minor = x.structure.minor_dim;
-    Indices inner{
-        dense_index(x.offsets(), {sequence}) +
-        (minor != 0 ? position(x.dim()) * length(minor) + position(minor) : position(x.dim()))};
+    Tensor cell = position(x.dim());
+    for (const int64_t d : x.structure.minor_dims) {
+      cell = cell * length(d) + position(d);
+    }
+    Indices inner{dense_index(x.offsets(), {sequence}) + cell};
     for (int64_t d = 1; d < x.rank(); ++d) {
       if (!x.structure.is_ragged(d)) {
         inner.push_back(indices_[d]);
       }
     }
-    const Tensor rows =
-        minor == 0 ? x.rows() : x.rows().squeeze(minor < x.dim() ? minor : minor - 1);
-    const Tensor result = dense_index(rows, inner);
+    const Tensor result = dense_index(x.cells(), inner);
     return jagged_ ? jagged_->wrap(result) : result;
   }
 
@@ -316,9 +317,10 @@ Results index_put_(Call& call) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       is_jagged(self), call.name(),
       ": a dense tensor cannot be written through jagged indices or values. Use their values()");
-  assign(
-      self, [&](const Tensor& x) { return indexed(x, indices); }, call.tensor("values"),
-      call["accumulate"].toBool());
+  const Selector select = [&](const Tensor& x) {
+    return has_lists(call) ? dense_index(x, indices) : indexed(x, indices);
+  };
+  assign(self, select, call.tensor("values"), call["accumulate"].toBool());
   return self;
 }
 
@@ -343,12 +345,14 @@ Results index_select(Call& call, const Tensor& x, int64_t dim) {
   return Indexing(x, indices).run();
 }
 
+constexpr Facts kSelects{
+    .handling = Handling::Aligned, .dims = "dim", .weights = "index", .on_lists = lists::pick};
+
 Results index_select_by_any(Call& call) {
   const Tensor index = call.tensor("index");
   const Tensor self = call.tensor();
   if (!has_hidden_batch(index) || index.dim() != 1 || self.dim() == 0) {
-    constexpr Facts kFacts{.handling = Handling::Aligned, .dims = "dim", .weights = "index"};
-    return run_aligned(call, kFacts, by_dim<index_select, index_select>);
+    return run_aligned(call, kSelects, by_dim<index_select, index_select>);
   }
   TORCH_CHECK(index.scalar_type() == at::kLong || index.scalar_type() == at::kInt,
               "index_select: the index must be int32 or int64, but got ", index.scalar_type());
@@ -364,9 +368,9 @@ Results masked_select(Call& call) {
   const Jagged x = unwrap(both[0].flatten(1));
   const Tensor mask = values_as("masked_select", unwrap(both[1].flatten(1)), x.structure);
   const Tensor chosen = x.values.masked_select(mask);
-  return wrap(
-      {chosen,
-       {Raggedness::from_lengths(prim::sum(mask, x.offsets(), std::nullopt), chosen.sym_size(0))}});
+  const RaggednessPtr kept =
+      Raggedness::from_lengths(prim::sum(mask, x.offsets(), std::nullopt), chosen.sym_size(0));
+  return wrap({chosen, {kept->in_groups(x.raggedness().groups())}});
 }
 
 Results masked_scatter(Call& call) {
@@ -407,18 +411,22 @@ Results triangle(Call& call) {
   return x.masked_fill(kLower ? beyond > diagonal : beyond < diagonal, 0);
 }
 
-const RuleTable kRules("Indexing", {
-                                       {"index.Tensor _unsafe_index", index, "KDD", kOwn},
-                                       {"index_put", index_put, "KDD", kOwn},
-                                       {"index_put_ _index_put_impl_", index_put_, "KDD", kOwn},
-                                       {"index_select", index_select_by_any, "KDD", kOwn},
-                                       {"masked_select", masked_select, "D", kAcrossBatch},
-                                       {"masked_scatter", masked_scatter, "D", kAcrossBatch},
-                                       {"nonzero argwhere", nonzero<false>, "C", kAcrossBatch},
-                                       {"nonzero_numpy where.", nonzero<true>, "C", kAcrossBatch},
-                                       {"tril", triangle<true>, "-CD", kOnMatrices},
-                                       {"triu", triangle<false>, "-CD", kOnMatrices},
-                                   });
+const RuleTable kRules(
+    "Indexing",
+    {
+        {"index.Tensor _unsafe_index", index, "KDD", kOwn.with(lists::index)},
+        {"index_put", index_put, "KDD", kComposite},
+        {"index_put_ _index_put_impl_", index_put_, "KDD", kComposite},
+        {"index_select", index_select_by_any, "KDD", kOwn.with([](Call& call, RuleFunction usual) {
+           return run_on_lists(call, kSelects, usual);
+         })},
+        {"masked_select", masked_select, "D", kAcrossBatch.with(lists::masked_select)},
+        {"masked_scatter", masked_scatter, "D", kAcrossBatch},
+        {"nonzero argwhere", nonzero<false>, "C", kAcrossBatch.with(lists::nonzero)},
+        {"nonzero_numpy where.", nonzero<true>, "C", kAcrossBatch.with(lists::nonzero)},
+        {"tril", triangle<true>, "-CD", kOnMatrices},
+        {"triu", triangle<false>, "-CD", kOnMatrices},
+    });
 
 } // namespace
 } // namespace jagged

@@ -2,6 +2,7 @@
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/broadcast.h"
 #include "ops/aten/helpers/select_sequences.h"
+#include "ops/aten/lists/rules.h"
 #include "ops/jagged/ranges.h"
 #include "ops/jagged/reduce.h"
 
@@ -15,34 +16,37 @@ Jagged like(const Structure& model, const Tensor& piece, const SymInt& batch) {
   TORCH_CHECK(is_jagged(piece) || piece.sym_size(0) == batch,
               "cat: all pieces must have a batch size of ", batch, ", but got shape ",
               piece.sym_sizes());
-  Jagged x = make_ragged("cat", piece, model.dim, batch);
-  if (model.matrix) {
-    x = (x.structure.matrix ? x : make_ragged("cat", wrap(x), model.minor_dim, batch))
-            .with_minor(model.minor_dim);
+  const Dims dims = model.stored_order();
+  Jagged x = make_ragged("cat", piece, dims[0], batch);
+  for (const int64_t d : model.minor_dims) {
+    x = x.structure.is_ragged(d) ? x : make_ragged("cat", wrap(x), d, batch);
   }
-  TORCH_CHECK(x.dim() == model.dim && x.structure.minor_dim == model.minor_dim,
+  TORCH_CHECK(x.structure.stored_order().size() == dims.size(),
               "cat: all pieces must be ragged in the same dims, but one is ragged in dim ",
               model.dim, " and another has shape ", piece.sym_sizes());
-  return x;
+  return x.in_order(dims);
 }
 
 Tensor cat_batches(const Tensors& pieces, const Structure& model) {
-  Tensors values, major, minor;
+  std::vector<Structure> structures;
+  Tensors values;
   for (const Tensor& piece : pieces) {
     const Jagged x = like(model, piece, piece.sym_size(0));
     values.push_back(x.values);
-    major.push_back(x.structure.along(model.dim)->lengths());
-    minor.push_back(x.structure.along(model.minor_dim)->lengths());
+    structures.push_back(x.structure);
   }
   const Tensor all = at::cat(values, model.dim - 1);
   const SymInt rows = all.sym_size(model.dim - 1);
-  if (!model.matrix) {
-    return wrap({all, model.with(Raggedness::from_lengths(at::cat(major), rows))});
+  Axes axes = model.axes();
+  for (Axis& axis : axes) {
+    Tensors lengths;
+    for (const Structure& structure : structures) {
+      lengths.push_back(structure.along(axis.dim)->lengths());
+    }
+    axis.lengths =
+        Raggedness::from_lengths(at::cat(lengths), model.box ? std::nullopt : std::optional(rows));
   }
-  return wrap(
-      {all, Structure::of_matrix(RaggedMatrix::of(Raggedness::from_lengths(at::cat(major)),
-                                                  Raggedness::from_lengths(at::cat(minor)), rows),
-                                 model.dim, model.minor_dim)});
+  return wrap({all, Structure::of(axes, {}, rows)});
 }
 
 Tensor cat_ragged(const Tensors& pieces, const Structure& model, int64_t dim) {
@@ -51,10 +55,7 @@ Tensor cat_ragged(const Tensors& pieces, const Structure& model, int64_t dim) {
   for (const Tensor& piece : pieces) {
     dtype = at::promote_types(dtype, piece.scalar_type());
     parts.emplace_back(like(model, piece, model.raggedness->batch()), dim);
-    if (model.matrix) {
-      parts[0].structure().matrix->major()->require_same_lengths(
-          "cat", *parts.back().structure().matrix->major());
-    }
+    parts[0].require_same_segments("cat", parts.back());
   }
   Tensors values, offsets;
   for (const Along& part : parts) {
@@ -67,8 +68,8 @@ Tensor cat_ragged(const Tensors& pieces, const Structure& model, int64_t dim) {
     total = total + part.lengths()->offsets();
   }
   return parts[0]
-      .resized(Raggedness::from_offsets(
-          total, model.matrix ? std::nullopt : std::optional(rows.sym_size(0))))
+      .resized(Raggedness::from_offsets(total,
+                                        model.box ? std::nullopt : std::optional(rows.sym_size(0))))
       .wrap(rows);
 }
 
@@ -79,7 +80,7 @@ Results cat(Call& call) {
     return piece.dim() == 1 && known_equal(piece.sym_numel(), 0);
   });
   const Tensor first = *std::ranges::max_element(pieces, {}, [](const Tensor& piece) {
-    return is_jagged(piece) ? 1 + (structure_of(piece).matrix ? 1 : 0) : 0;
+    return is_jagged(piece) ? structure_of(piece).stored_order().size() : 0;
   });
   const Structure model = structure_of(first).packed();
   for (const Tensor& piece : pieces) {
@@ -165,7 +166,7 @@ Results interleave_ragged(Call& call, const Tensor& x, int64_t dim) {
   const Along along(x, dim);
   Tensor lengths;
   if (is_jagged(call[1])) {
-    TORCH_CHECK(call.tensor(1).dim() == 2 && !along.structure().matrix,
+    TORCH_CHECK(call.tensor(1).dim() == 2 && !along.structure().box,
                 "repeat_interleave: jagged repeats must have shape (batch, j) and the input one "
                 "ragged dim, but got ",
                 call.tensor(1).sym_sizes(), " and ", x.sym_sizes());
@@ -184,7 +185,7 @@ Results interleave_ragged(Call& call, const Tensor& x, int64_t dim) {
   const Tensor rows = call.on(along.rows()).tensor();
   return along
       .resized(Raggedness::from_lengths(
-          lengths, along.structure().matrix ? std::nullopt : std::optional(rows.sym_size(0))))
+          lengths, along.structure().box ? std::nullopt : std::optional(rows.sym_size(0))))
       .wrap(rows);
 }
 
@@ -198,14 +199,17 @@ Results repeat_interleave(Call& call) {
 
 const RuleTable kRules("Joining and rearranging",
                        {
-                           {"cat concat concatenate", cat, "DKD", kAlongDim},
-                           {"stack", stack, "DDD", kOwn},
+                           {"cat concat concatenate", cat, "DKD", kAlongDim.with(lists::join)},
+                           {"stack", stack, "DDD", kComposite},
                            {"repeat", repeat<false>, "DKD", kOwn},
                            {"tile", repeat<true>, "DKD", kOwn},
                            {"repeat_interleave.self_int repeat_interleave.self_Tensor",
                             repeat_interleave,
                             "KDD",
-                            {.handling = Handling::Aligned, .dims = "dim", .weights = "repeats"}},
+                            {.handling = Handling::Aligned,
+                             .dims = "dim",
+                             .weights = "repeats",
+                             .on_lists = lists::pick}},
                        });
 
 } // namespace

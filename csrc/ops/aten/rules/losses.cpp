@@ -111,7 +111,7 @@ const RuleTable kRules("Losses",
                        {
                            {"cross_entropy_loss", classification<true>, "D", kAcrossBatch},
                            {"nll_loss_nd nll_loss", classification<false>, "D", kAcrossBatch},
-                           {"triplet_margin_loss", decompose, "C", kOwn},
+                           {"triplet_margin_loss", decompose, "C", kComposite},
                            {"ctc_loss", ctc_loss, "L", kOwn},
                            {"embedding_dense_backward", embedding_backward, "D", kAcrossBatch},
                        });

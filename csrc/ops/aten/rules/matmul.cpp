@@ -1,10 +1,12 @@
 // Matrix products.
 #include "ops/jagged/matmul.h"
 #include "ops/aten/engine/align.h"
+#include "ops/aten/engine/lists.h"
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/broadcast.h"
 #include "ops/aten/helpers/heads.h"
 #include "ops/aten/helpers/reducers.h"
+#include "ops/aten/lists/rules.h"
 #include "ops/jagged/linear.h"
 
 namespace jagged {
@@ -35,8 +37,7 @@ Tensor outer_product(const Tensor& a, const Tensor& b) {
   const Heads heads("matmul", {a, b});
   const Jagged left = unwrap(a);
   const Jagged right = unwrap(b.mT());
-  const RaggedMatrixPtr pairs =
-      RaggedMatrix::of(left.structure.raggedness, right.structure.raggedness);
+  const BoxPtr pairs = Box::of({left.structure.raggedness, right.structure.raggedness});
   return heads.wrap_cells(prim::pair_matmul(heads.rows(left), heads.rows(right), left.offsets(),
                                             right.offsets(), pairs->cells()->row_count()),
                           pairs);
@@ -50,18 +51,18 @@ Tensor over_ragged(const Tensor& a, const Tensor& b) {
     const Jagged left =
         make_ragged("matmul", heads.with_rank(a).mT(), heads.rank() - 2, heads.batch());
     left.raggedness().require_same_lengths("matmul", right.raggedness());
-    if (!left.structure.matrix) {
+    if (!left.structure.box) {
       return heads.unfold(prim::contract(heads.rows(left), heads.rows(right), left.offsets()), 1);
     }
   }
   const Jagged left = unwrap(a);
-  const RaggedMatrix& pairs = *left.structure.matrix;
+  const Box& pairs = *left.structure.box;
   const bool transposed = left.dim() == heads.rank() - 1;
-  const RaggednessPtr& kept = transposed ? pairs.minor() : pairs.major();
-  (transposed ? pairs.major() : pairs.minor())->require_same_lengths("matmul", right.raggedness());
+  const RaggednessPtr& kept = transposed ? pairs.side(1) : pairs.side(0);
+  (transposed ? pairs.side(0) : pairs.side(1))->require_same_lengths("matmul", right.raggedness());
   return heads.wrap_rows(
-      prim::pair_apply(heads.cells(left), heads.rows(right), pairs.major()->offsets(),
-                       pairs.minor()->offsets(), kept->row_count(), transposed),
+      prim::pair_apply(heads.cells(left), heads.rows(right), pairs.side(0)->offsets(),
+                       pairs.side(1)->offsets(), kept->row_count(), transposed),
       kept);
 }
 
@@ -81,9 +82,9 @@ Tensor pair_by_sequence(const Tensor& a, const Tensor& b) {
   for (const auto lefts = left.unbind(), rights = right.unbind(); cells.size() < lefts.size();) {
     cells.push_back(lefts[cells.size()].matmul(rights[cells.size()]).flatten(-2));
   }
-  const RaggedMatrixPtr pairs =
-      RaggedMatrix::of(structure_of(left).along(rank - 2), structure_of(right).along(rank - 1));
-  return wrap({at::cat(cells, -1).unsqueeze(-1), Structure::of_matrix(pairs, rank - 2, rank - 1)});
+  const BoxPtr pairs =
+      Box::of({structure_of(left).along(rank - 2), structure_of(right).along(rank - 1)});
+  return wrap({at::cat(cells, -1).unsqueeze(-1), Structure::of(pairs, {rank - 2, rank - 1})});
 }
 
 // A jagged operand is batch-first, with two more dims and no fewer than the other operand.
@@ -102,6 +103,14 @@ Tensor product_of(const Tensor& a, const Tensor& b) {
     const Broadcast broadcast("matmul", {a, b});
     return broadcast.wrap(broadcast.values(a).matmul(broadcast.values(b)));
   }
+  if (const std::optional<Level> level = Level::before_last("matmul", {a, b}, 2)) {
+    const bool shares_matrix = !is_jagged(b) && !ragged_at(a, -1) &&
+                               (b.dim() < a.dim() || known_equal(b.sym_size(0), 1)) &&
+                               known_equal(product(b.sym_sizes().slice(0, b.dim() - 2)), 1);
+    if (!shares_matrix) {
+      return level->result(level->operand(a).matmul(level->operand(b)));
+    }
+  }
   if (ragged_at(a, -1) || ragged_at(b, -2)) {
     return !ragged_at(b, -1) && (!ragged_at(a, -2) || ragged_at(a, -1)) ? over_ragged(a, b)
            : !ragged_at(a, -2) && (!ragged_at(b, -1) || ragged_at(b, -2))
@@ -111,10 +120,6 @@ Tensor product_of(const Tensor& a, const Tensor& b) {
   if (ragged_at(a, -2) && ragged_at(b, -1)) {
     return outer_product(a, b);
   }
-  TORCH_CHECK_NOT_IMPLEMENTED(!is_jagged(a) || !is_jagged(b),
-                              "matmul: when one operand's matrices are ragged, the other may be "
-                              "ragged only in its matrices, but got shapes ",
-                              a.sym_sizes(), " and ", b.sym_sizes());
   return is_jagged(a) ? ragged_by_dense(a, b) : ragged_by_dense(b.mT(), a.mT()).mT();
 }
 
@@ -167,6 +172,12 @@ Results matmul(Call& call) {
   return as_batch_if_it_fits("matmul", any_product(a, b), {a, b});
 }
 
+Results matmul_of_lists(Call& call, RuleFunction usual) {
+  const Tensor a = call.tensor(), b = call.tensor(1);
+  const bool is_layer = !is_jagged(b) && b.dim() > 0 && b.dim() <= 2 && !ragged_at(a, -1);
+  return is_layer ? usual(call) : lists::on_last(call, b.dim() == 1 ? 1 : 2);
+}
+
 // With `kAdds`, the first argument is added to the product of the next two.
 template <bool kAdds>
 Results bmm(Call& call) {
@@ -189,18 +200,15 @@ Results linear(Call& call) {
                                             structure_of(x).ends_in_regular(1, x.dim()) &&
                                             !is_jagged(call[1]) && !is_jagged(call[2])) {
     const Tensor bias = call.tensor("bias");
-    if (const Raggedness& rows = *structure_of(x).raggedness; !rows.opaque()) {
-      const Jagged input = unwrap(x);
-      const OptionalTensor added = bias.defined() ? OptionalTensor(bias) : std::nullopt;
-      return wrap({linear_kernel_pays(input.values, call.tensor(1), bias)
-                       ? prim::linear(input.values, call.tensor(1), added)
-                       : at::linear(input.values, call.tensor(1), added),
-                   input.structure});
-    }
-    if (const Jagged input = unwrap(x);
-        linear_kernel_will_pay(input.values, call.tensor(1), bias)) {
-      const OptionalTensor added = bias.defined() ? OptionalTensor(bias) : std::nullopt;
+    const Jagged input = unwrap(x);
+    const bool is_traced = input.raggedness().opaque();
+    const OptionalTensor added = bias.defined() ? OptionalTensor(bias) : std::nullopt;
+    if ((is_traced ? linear_kernel_will_pay : linear_kernel_pays)(input.values, call.tensor(1),
+                                                                  bias)) {
       return wrap({prim::linear(input.values, call.tensor(1), added), input.structure});
+    }
+    if (!is_traced) {
+      return wrap({at::linear(input.values, call.tensor(1), added), input.structure});
     }
     if (!x.is_cpu() || !bias.defined() || bias.dim() != 1 ||
         bias.scalar_type() != x.scalar_type() || x.itemsize() < 4) {
@@ -264,18 +272,22 @@ Results product_backward(Call& call) {
   return results;
 }
 
-const RuleTable kRules("Matrix products",
-                       {
-                           {"matmul linalg_matmul", matmul, "K", kOwn},
-                           {"bmm.", bmm<false>, "K", kOwn},
-                           {"baddbmm.", bmm<true>, "K", kOwn},
-                           {"linear", linear, "D", kOwn},
-                           {"outer", decompose, "C", kOwn},
-                           {"linalg_vecdot", vecdot, "C", kOwn},
-                           {"cdist", cdist, "C", kOnMatrices},
-                           {"linear_backward", product_backward<true>, "C", kAcrossBatch},
-                           {"matmul_backward", product_backward<false>, "C", kAcrossBatch},
-                       });
+const RuleTable kRules(
+    "Matrix products",
+    {
+        {"matmul linalg_matmul",
+         matmul,
+         "K",
+         {.handling = Handling::Own, .broadcasts = true, .on_lists = matmul_of_lists}},
+        {"bmm.", bmm<false>, "K", kComposite},
+        {"baddbmm.", bmm<true>, "K", kComposite},
+        {"linear", linear, "D", kOnValues},
+        {"outer", decompose, "C", kComposite},
+        {"linalg_vecdot", vecdot, "C", kComposite},
+        {"cdist", cdist, "C", kOnMatrices},
+        {"linear_backward", product_backward<true>, "C", kAcrossBatch},
+        {"matmul_backward", product_backward<false>, "C", kAcrossBatch},
+    });
 
 } // namespace
 } // namespace jagged

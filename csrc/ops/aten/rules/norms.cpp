@@ -11,7 +11,7 @@ namespace {
 Tensor normalised(std::string_view op, const Tensor& self, int64_t first, const prim::Norm& norm,
                   double eps) {
   const Jagged x = unwrap(self);
-  const int64_t earliest = x.structure.matrix ? std::min(x.dim(), x.structure.minor_dim) : x.dim();
+  const int64_t earliest = x.structure.ragged_dims()[0];
   TORCH_CHECK_NOT_IMPLEMENTED(first > 0 && earliest >= first, op,
                               ": the normalised dims must hold every ragged dim or none, and not "
                               "the batch, but begin at dim ",
@@ -150,15 +150,11 @@ Results batch_norm(Call& call) {
   const Jagged x = unwrap(call.tensor());
   // Either way the dense op reads the values as they lie.
   const bool as_stored = x.values.is_contiguous_or_false();
-  const bool is_image = x.structure.matrix && x.rank() == 4;
   // The dense backward pass misreads some gradients of shape (1, channels, cells, 1).
-  Results results = call.on(as_stored  ? x.values.flatten(1).unsqueeze(0)
-                            : is_image ? x.rows().squeeze(2)
-                                       : x.rows());
+  Results results = call.on(as_stored ? x.values.flatten(1).unsqueeze(0) : x.cells());
   const Tensor first = results.tensor();
-  results[0] = as_stored
-                   ? wrap({first.view_symint(x.values.sym_sizes()), x.structure})
-                   : wrap(Jagged::from_rows(is_image ? first.unsqueeze(2) : first, x.structure));
+  results[0] = as_stored ? wrap({first.view_symint(x.values.sym_sizes()), x.structure})
+                         : wrap(Jagged::from_cells(first, x.structure));
   return results;
 }
 
@@ -237,8 +233,8 @@ const RuleTable kRules(
          with_channels<batch_norm>, "D", kAcrossBatch},
         {"feature_dropout", feature_dropout, "C", kLayer},
         {"renorm", renorm, "C--", kAcrossBatch},
-        {"cosine_similarity", cosine_similarity, "CCC", kOwn},
-        {"pairwise_distance", decompose, "C", kOwn},
+        {"cosine_similarity", cosine_similarity, "CCC", kComposite},
+        {"pairwise_distance", decompose, "C", kComposite},
     });
 
 } // namespace

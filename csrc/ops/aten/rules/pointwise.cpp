@@ -106,7 +106,7 @@ Results broadcast_tensors(Call& call) {
         is_jagged(operands[i]) &&
         TORCH_GUARD_OR_FALSE(
             c10::sym_equals(impl_of(operands[i]).values().sym_sizes(), results[i].sym_sizes())) &&
-        structure_of(operands[i]).dim == broadcast.structure().dim;
+        structure_of(operands[i]).stored_order() == broadcast.structure().stored_order();
     results[i] =
         unchanged ? operands[i] : read_only(broadcast.wrap(results[i]), "broadcast_tensors");
   }
@@ -187,12 +187,13 @@ const RuleTable kRules(
         {"div.Tensor", arithmetic<prim::div, false>, "D", kElementwise},
         {"dropout", dropout, "D", kElementwise},
         {"broadcast_tensors", broadcast_tensors, "D", kElementwise},
-        {"equal", equal, "C", kOwn},
+        {"equal", equal, "C", kComposite},
         {"is_same_size", is_same_size, "C", kQuery},
-        {"bucketize.Tensor isin.Tensor_Tensor isin.Tensor_Scalar one_hot", lookup<0>, "D", kOwn},
-        {"embedding", lookup<1>, "D", kOwn},
-        {"embedding_renorm_", embedding_renorm, "D", kOwn},
-        {"prelu", decompose, "C", kOwn},
+        {"bucketize.Tensor isin.Tensor_Tensor isin.Tensor_Scalar one_hot", lookup<0>, "D",
+         kOnValues},
+        {"embedding", lookup<1>, "D", kOnValues},
+        {"embedding_renorm_", embedding_renorm, "D", kOnValues},
+        {"prelu", decompose, "C", kComposite},
     },
     at::Tag::pointwise);
 

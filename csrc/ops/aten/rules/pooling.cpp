@@ -116,7 +116,7 @@ Results adaptive_pool(Call& call) {
   }
   // A mean can be taken one dim at a time.
   while (is_jagged(x)) {
-    const int64_t dim = structure_of(x).matrix ? structure_of(x).minor_dim : structure_of(x).dim;
+    const int64_t dim = structure_of(x).last_dim();
     x = adaptive_along(call, x, dim, sizes[dim - dims[0]], false).tensor();
   }
   return kDims == std::ssize(structure.ragged_dims()) ? Results(x) : call.on(x);

@@ -4,6 +4,7 @@
 
 #include <ATen/WrapDimUtilsMulti.h>
 #include "ops/aten/helpers/broadcast.h"
+#include "ops/aten/lists/rules.h"
 
 namespace jagged {
 namespace {
@@ -69,9 +70,9 @@ Tensor pad_constant(const Tensor& x, int64_t dim, const SymInt& before, const Sy
   const Along to = from.resized(Raggedness::from_lengths(
       derived(from.lengths()->lengths(),
               [&](const Tensor& each) { return each + at::Scalar(before + after); }),
-      from.structure().matrix ? std::nullopt
-                              : std::optional(from.segments().row_count() +
-                                              from.segments().batch() * (before + after))));
+      from.structure().box ? std::nullopt
+                           : std::optional(from.segments().row_count() +
+                                           from.segments().batch() * (before + after))));
   return to.wrap(prim::put_ranges(from.rows(), to.segments().starts() + at::Scalar(before),
                                   from.offsets(), to.segments().row_count(), fill, true));
 }
@@ -220,19 +221,23 @@ Results diff(Call& call) {
   return x;
 }
 
-constexpr Facts kAlongDims{.handling = Handling::Aligned, .dims = "dims"};
+constexpr Facts kAlongDims{.handling = Handling::Aligned, .dims = "dims", .on_lists = lists::pick};
+constexpr Facts kPads = kOwn.with([](Call& call, RuleFunction) {
+  return lists::on_last(call, std::ssize(call[1].toListRef()) / 2);
+});
 
-const RuleTable kRules(
-    "Joining and rearranging",
-    {
-        {"flip", flip, "KDD", kAlongDims},
-        {"roll", roll, "KDD", kAlongDims},
-        {"fliplr flipud", decompose, "C", kOwn},
-        {"pad constant_pad_nd", pad, "-KD", kOwn},
-        {"reflection_pad1d reflection_pad2d reflection_pad3d", pad_by_edges<true>, "-DD", kOwn},
-        {"replication_pad1d replication_pad2d replication_pad3d", pad_by_edges<false>, "-DD", kOwn},
-        {"diff", diff, "CKD", kAlongDim},
-    });
+const RuleTable kRules("Joining and rearranging",
+                       {
+                           {"flip", flip, "KDD", kAlongDims},
+                           {"roll", roll, "KDD", kAlongDims},
+                           {"fliplr flipud", decompose, "C", kComposite},
+                           {"pad constant_pad_nd", pad, "-KD", kPads},
+                           {"reflection_pad1d reflection_pad2d reflection_pad3d",
+                            pad_by_edges<true>, "-DD", kPads},
+                           {"replication_pad1d replication_pad2d replication_pad3d",
+                            pad_by_edges<false>, "-DD", kPads},
+                           {"diff", diff, "CKD", kAlongDim},
+                       });
 
 } // namespace
 } // namespace jagged

@@ -9,7 +9,7 @@ Results recurrent(Call& call) {
   const bool batch_first = call["batch_first"].toBool();
   TORCH_CHECK(
       is_jagged(input) && input.dim() == 3 && position_of(input).is_at(batch_first ? 0 : 1) &&
-          structure_of(input).dim == 1 && !structure_of(input).matrix,
+          structure_of(input).dim == 1 && !structure_of(input).box,
       call.name(), ": the input must have shape ",
       batch_first ? "(batch, j, features)" : "(j, batch, features), as from transpose(0, 1)",
       ", but got ", input.sym_sizes());

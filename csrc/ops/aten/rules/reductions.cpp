@@ -1,9 +1,11 @@
 // Reductions over any set of dims.
 #include "ops/aten/engine/align.h"
+#include "ops/aten/engine/lists.h"
 #include "ops/aten/engine/run_aligned.h"
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/broadcast.h"
 #include "ops/aten/helpers/reducers.h"
+#include "ops/aten/lists/rules.h"
 
 #include <ATen/WrapDimUtilsMulti.h>
 
@@ -38,17 +40,30 @@ Results across_batch(Call& call, const Jagged& x, at::IntArrayRef dims, bool kee
   });
 }
 
+// Sides that are reduced together are one, and the others among them regular dims of size 1.
+Jagged with_sides_merged(const Jagged& given, at::IntArrayRef dims) {
+  Dims order = given.structure.stored_order();
+  if (dims.size() == order.size()) {
+    return {given.values, given.structure.with(given.structure.raggedness)};
+  }
+  std::ranges::stable_partition(order, [&](int64_t d) { return !contains(dims, d); });
+  const Jagged x = given.in_order(order);
+  Axes axes = x.structure.axes();
+  const size_t kept = order.size() - dims.size();
+  const Sides& sides = x.structure.box->sides();
+  axes.resize(kept + 1);
+  axes.back().lengths = Box::of({sides.begin() + kept, sides.end()})->cells();
+  return {x.values, Structure::of(axes, {}, x.raggedness().row_count())};
+}
+
 // Regular dims that are reduced with a ragged one become more rows of each segment.
 Results within_sequences(Call& call, Reducer* reducer, const Jagged& given, at::IntArrayRef dims,
                          bool keepdim) {
   Dims ragged;
   std::ranges::copy_if(dims, std::back_inserter(ragged),
                        [&](int64_t d) { return given.structure.is_ragged(d); });
-  // Two ragged dims that are both reduced are one: the cells, and a regular dim of size 1.
-  const Jagged x = ragged.size() == 2
-                       ? Jagged{given.values, given.structure.with(given.structure.raggedness)}
-                       : given;
-  const int64_t dim = ragged.size() == 2 ? x.dim() : ragged[0];
+  const Jagged x = ragged.size() > 1 ? with_sides_merged(given, ragged) : given;
+  const int64_t dim = ragged.size() > 1 ? x.structure.last_dim() : ragged[0];
   const Along along(x, dim);
   if (dims.size() == 1) {
     return reducer(call, along.rows(), along.segments()).map([&](const Tensor& result) {
@@ -97,11 +112,12 @@ Results reduce_with(Call& call, Reducer* reducer) {
   const Jagged x = unwrap(self);
   const auto ragged =
       std::ranges::count_if(dims, [&](int64_t d) { return x.structure.is_ragged(d); });
-  if (dims.empty() || (dims[0] == 0 && ragged == (x.structure.matrix ? 2 : 1))) {
+  if (dims.empty() || (dims[0] == 0 && ragged == std::ssize(x.structure.stored_order()))) {
     return across_batch(call, x, dims, keepdim);
   }
   if (dims[0] == 0) {
-    const int64_t dim = contains(dims, x.dim()) ? x.structure.minor_dim : x.dim();
+    const Dims all = x.structure.stored_order();
+    const int64_t dim = *std::ranges::find_if(all, [&](int64_t d) { return !contains(dims, d); });
     const SymInt length = x.structure.along(dim)->longest();
     x.structure.along(dim)->require_length(call.name(), length,
                                            "the batch is reduced and a ragged dim is kept");
@@ -121,7 +137,7 @@ Results reduce(Call& call) {
 // A reduction that picks an element, and so needs one.
 template <auto kReducer, auto... kOptions>
 Results pick(Call& call) {
-  if (const Tensor x = call.tensor(); is_jagged(x) && structure_of(x).matrix) {
+  if (const Tensor x = call.tensor(); is_jagged(x) && structure_of(x).box) {
     for (const int64_t dim : call.dims(x.dim())) {
       if (structure_of(x).is_ragged(dim)) {
         structure_of(x).along(dim)->require_at_least(call.name(), 1, Fault::Index);
@@ -139,15 +155,19 @@ Results truth(Call& call) {
   return none ? on_values(call) : reduce<reducers::truth, kEnd>(call);
 }
 
-constexpr Facts kReduction{
-    .handling = Handling::Aligned, .dims = "dim", .drops_dims = true, .weights = "q"};
+constexpr Facts kReduction{.handling = Handling::Aligned,
+                           .dims = "dim",
+                           .drops_dims = true,
+                           .weights = "q",
+                           .on_lists = lists::reduce};
 
 // Several quantiles go in a new first dim.
 template <Nan kNan>
 Results quantile(Call& call) {
   const Tensor q = call["q"].isTensor() ? call.tensor("q") : Tensor();
   if (!q.defined() || q.dim() == 0 || (call["dim"].isNone() && !has_hidden_batch(call.tensor()))) {
-    return run_aligned(call, kReduction, pick<reducers::quantile, kNan>);
+    return (has_lists(call) ? run_on_lists : run_aligned)(call, kReduction,
+                                                          pick<reducers::quantile, kNan>);
   }
   std::vector<Tensor> results;
   for (const Tensor& one : q.unbind()) {
@@ -199,6 +219,10 @@ const RuleTable kRules(
         {"aminmax", pick<reducers::aminmax>, "DKD", kReduction},
         {"argmax", pick<reducers::arg_extreme, End::Largest>, "DKD", kReduction},
         {"argmin", pick<reducers::arg_extreme, End::Smallest>, "DKD", kReduction},
+        {"jagged::_filled_amax", reduce<reducers::extreme, End::Largest>, "DKD", kReduction},
+        {"jagged::_filled_amin", reduce<reducers::extreme, End::Smallest>, "DKD", kReduction},
+        {"jagged::_filled_argmax", reduce<reducers::arg_extreme, End::Largest>, "DKD", kReduction},
+        {"jagged::_filled_argmin", reduce<reducers::arg_extreme, End::Smallest>, "DKD", kReduction},
         {"max", pick<reducers::extreme_with_index, End::Largest>, "DKD", kReduction},
         {"min", pick<reducers::extreme_with_index, End::Smallest>, "DKD", kReduction},
         {"any _is_any_true", truth<End::Largest>, "DKD", kReduction},
@@ -207,16 +231,45 @@ const RuleTable kRules(
         {"var var_mean", reduce<reducers::moments, false>, "DKD", kReduction},
         {"std std_mean", reduce<reducers::moments, true>, "DKD", kReduction},
         {"norm linalg_vector_norm", reduce<reducers::norm>, "DKD", kReduction},
-        {"frobenius_norm", frobenius_norm, "DKD", kOwn},
-        {"linalg_norm linalg_matrix_norm.str_ord", linalg_norm, "DKD", kOwn},
+        {"frobenius_norm", frobenius_norm, "DKD", kComposite},
+        {"linalg_norm linalg_matrix_norm.str_ord", linalg_norm, "DKD", kComposite},
         {"logsumexp special_logsumexp", reduce<reducers::logsumexp>, "DKD", kReduction},
         {"median kthvalue", pick<reducers::order_statistic, Nan::Counts>, "DKD", kReduction},
         {"nanmedian", pick<reducers::order_statistic, Nan::IsSkipped>, "DKD", kReduction},
-        {"quantile", quantile<Nan::Counts>, "DKD", kOwn},
-        {"nanquantile", quantile<Nan::IsSkipped>, "DKD", kOwn},
-        {"_unique2 histc", census, "D", kAcrossBatch},
+        {"quantile", quantile<Nan::Counts>, "DKD", kComposite},
+        {"nanquantile", quantile<Nan::IsSkipped>, "DKD", kComposite},
+        {"_unique2 histc", census, "D",
+         kAcrossBatch.with([](Call& call, RuleFunction usual) { return usual(call); })},
         {"mode hash_tensor", reduce<reducers::loop>, "DLD", kReduction},
     });
 
+// The dense op, or the fill if it would have no element to pick.
+template <class Dim, Tensor (*kOp)(const Tensor&, Dim, bool)>
+Tensor filled(const Tensor& x, Dim dim, bool keepdim, const at::Scalar& fill) {
+  if (!known_equal(x.sym_numel(), 0)) {
+    return kOp(x, dim, keepdim);
+  }
+  if constexpr (std::is_same_v<Dim, at::IntArrayRef>) {
+    const Tensor empty = x.sum(dim, keepdim, x.scalar_type());
+    return empty.masked_fill(at::ones_like(empty, at::kBool), fill);
+  } else {
+    return at::full_like(dim ? x.sum(*dim, keepdim) : x.sum(at::IntArrayRef(), keepdim), fill,
+                         at::kLong);
+  }
+}
+
 } // namespace
+
+TORCH_LIBRARY_FRAGMENT(jagged, m) {
+  using Dim = std::optional<int64_t>;
+  m.def("_filled_amax(Tensor self, int[] dim, bool keepdim, Scalar fill) -> Tensor",
+        filled<at::IntArrayRef, at::amax>, {at::Tag::pt2_compliant_tag});
+  m.def("_filled_amin(Tensor self, int[] dim, bool keepdim, Scalar fill) -> Tensor",
+        filled<at::IntArrayRef, at::amin>, {at::Tag::pt2_compliant_tag});
+  m.def("_filled_argmax(Tensor self, int? dim, bool keepdim, Scalar fill) -> Tensor",
+        filled<Dim, at::argmax>, {at::Tag::pt2_compliant_tag});
+  m.def("_filled_argmin(Tensor self, int? dim, bool keepdim, Scalar fill) -> Tensor",
+        filled<Dim, at::argmin>, {at::Tag::pt2_compliant_tag});
+}
+
 } // namespace jagged

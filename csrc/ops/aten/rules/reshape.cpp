@@ -4,8 +4,10 @@
 #include "core/tensor/construct.h"
 #include "core/tracing/untraced_op.h"
 #include "ops/aten/engine/align.h"
+#include "ops/aten/engine/level.h"
 #include "ops/aten/engine/write.h"
 #include "ops/aten/helpers/along.h"
+#include "ops/aten/lists/rules.h"
 
 #include <ATen/TensorUtils.h>
 
@@ -28,13 +30,20 @@ struct Groups {
   const Raggedness& raggedness() const { return *structure.raggedness; }
   SymInt before() const { return product(SymIntArrayRef(values).slice(0, structure.dim - 1)); }
   SymInt after() const { return product(SymIntArrayRef(values).slice(structure.dim)); }
-  SymInt between() const {
-    const auto [low, high] = std::minmax(structure.dim, structure.minor_dim);
-    return structure.matrix ? product(SymIntArrayRef(values).slice(low, high - low - 1)) : 1;
+  // The number of elements in the regular dims between each ragged dim and the next.
+  SymShape gaps() const {
+    const Dims dims = structure.box ? structure.ragged_dims() : Dims();
+    SymShape all;
+    for (size_t i = 1; i < dims.size(); ++i) {
+      all.push_back(product(SymIntArrayRef(values).slice(dims[i - 1], dims[i] - dims[i - 1] - 1)));
+    }
+    return all;
   }
-  bool cells_in_order() const {
-    return !structure.matrix || (structure.dim < structure.minor_dim && known_equal(between(), 1));
+  bool has_gaps() const { return !known_equal(product(gaps()), 1); }
+  bool is_ascending() const {
+    return !structure.box || std::ranges::is_sorted(structure.stored_order());
   }
+  bool cells_in_order() const { return is_ascending() && !has_gaps(); }
 };
 
 Groups groups_of(const Jagged& x) {
@@ -44,7 +53,7 @@ Groups groups_of(const Jagged& x) {
 // All the elements in order, as a tensor of any shape. Only with no dims before the rows is it a
 // view.
 Tensor elements(const Jagged& given) {
-  const Jagged x = given.packed().with_minor(std::max(given.dim(), given.structure.minor_dim));
+  const Jagged x = given.packed().in_order(given.structure.ragged_dims());
   const Groups from = groups_of(x);
   TORCH_CHECK_NOT_IMPLEMENTED(
       from.cells_in_order(),
@@ -122,13 +131,12 @@ Groups named_target(SymIntArrayRef given, const SymInt& numel, const Groups* own
                         own != nullptr ? own->structure.along(own->structure.dim) : nullptr));
     }
   }
-  TORCH_CHECK(dims.size() <= 2,
-              "reshape: a jagged tensor has two ragged dims at most, but got sizes ", given);
   const auto structure_for = [&](const SymInt& batch) {
-    const auto along = [&](size_t i) { return for_batch(lengths[i], batch, given); };
-    return dims.size() == 1
-               ? Structure{along(0), dims[0]}
-               : Structure::of_matrix(RaggedMatrix::of(along(0), along(1)), dims[0], dims[1]);
+    Axes axes;
+    for (size_t i = 0; i < dims.size(); ++i) {
+      axes.push_back({dims[i], for_batch(lengths[i], batch, given)});
+    }
+    return Structure::of(axes);
   };
   const SymInt batch = lengths[0]->batch();
   if (const auto inferred = std::ranges::find_if(sizes, is_inferred); inferred != sizes.end()) {
@@ -147,7 +155,7 @@ Groups named_target(SymIntArrayRef given, const SymInt& numel, const Groups* own
                   given);
   }
   Groups to{structure_for(sizes[0]), SymShape(sizes.begin() + 1, sizes.end())};
-  if (own != nullptr && !own->structure.matrix && dims.size() == 1 &&
+  if (own != nullptr && !own->structure.box && dims.size() == 1 &&
       to.raggedness().known_same_lengths(own->raggedness())) {
     to.structure.raggedness = own->structure.raggedness;
   } else {
@@ -236,7 +244,7 @@ Tensor to_dense(const Tensor& self, const Jagged& x, SymShape sizes) {
 SymShape with_second_ragged_size(const Tensor& self, SymIntArrayRef given, RaggednessPtr& holder) {
   SymShape sizes = concat({}, given);
   const auto inferred = std::ranges::find_if(sizes, is_inferred);
-  if (!is_jagged(self) || !structure_of(self).matrix || inferred == sizes.end() ||
+  if (!is_jagged(self) || structure_of(self).minor_dims.size() != 1 || inferred == sizes.end() ||
       std::ranges::count_if(sizes, is_ragged) != 1) {
     return sizes;
   }
@@ -254,14 +262,14 @@ SymShape with_second_ragged_size(const Tensor& self, SymIntArrayRef given, Ragge
     }
     return count;
   };
-  const RaggedMatrix& matrix = *structure_of(self).matrix;
+  const Box& box = *structure_of(self).box;
   const auto [lengths, factor] = factor_ragged(*std::ranges::find_if(sizes, is_ragged));
   const RaggednessPtr named = folds ? for_batch(lengths, batch, given) : lengths;
   const SymInt had = regular_elements(self.sym_sizes()) * (folds ? batch : 1);
   const SymInt taken = regular_elements(sizes) * factor * (folds ? sizes[0] : 1);
-  const bool is_major = named->known_same_lengths(*matrix.major());
-  if ((is_major || named->known_same_lengths(*matrix.minor())) && taken > 0 && had % taken == 0) {
-    holder = (is_major ? matrix.minor() : matrix.major())->scaled(had / taken);
+  const bool is_major = named->known_same_lengths(*box.side(0));
+  if ((is_major || named->known_same_lengths(*box.side(1))) && taken > 0 && had % taken == 0) {
+    holder = (is_major ? box.side(1) : box.side(0))->scaled(had / taken);
     *inferred = ragged_size(holder);
   }
   return sizes;
@@ -291,8 +299,8 @@ bool views_if_dense(const Tensor& x, const Tensor& result) {
     return true;
   }
   const Structure& structure = structure_of(x);
-  if (is_jagged(result) || is_opaque(values) || structure.matrix || structure.dim != 1 ||
-      result.dim() == 0) {
+  if (is_jagged(result) || is_opaque(values) || !structure.has_one_ragged_dim() ||
+      structure.dim != 1 || result.dim() == 0) {
     return false;
   }
   const at::IntArrayRef inner = result.sizes().slice(1);
@@ -351,10 +359,11 @@ Tensor reshaped(const Tensor& self, SymIntArrayRef given, bool must_view) {
   const bool same_cells =
       from.cells_in_order()
           ? to.cells_in_order()
-          : to.structure.matrix && x.dim() < x.structure.minor_dim &&
-                from.between() == to.between() &&
-                to.structure.matrix->major()->known_same_lengths(*x.structure.matrix->major()) &&
-                to.structure.matrix->minor()->known_same_lengths(*x.structure.matrix->minor());
+          : to.structure.box && from.is_ascending() && from.gaps() == to.gaps() &&
+                std::ranges::equal(to.structure.box->sides(), x.structure.box->sides(),
+                                   [](const RaggednessPtr& a, const RaggednessPtr& b) {
+                                     return a->known_same_lengths(*b);
+                                   });
   if (same_batch && same_cells && from.before() == to.before() &&
       x.raggedness().has_holes() == to.raggedness().has_holes()) {
     const Tensor values =
@@ -371,7 +380,7 @@ Tensor reshaped(const Tensor& self, SymIntArrayRef given, bool must_view) {
                : copy;
   };
   if (same_batch && !x.raggedness().opaque() && x.batch() > 0 &&
-      !(known_equal(from.between(), 1) && known_equal(to.between(), 1))) {
+      (from.has_gaps() || to.has_gaps())) {
     return as_view(reshaped_in_turn(self, to));
   }
   Groups packed{to.structure.packed(), to.values};
@@ -414,11 +423,16 @@ bool folds_heads_after_one(SymIntArrayRef sizes) {
          sizes[1] > lengths->batch() && sizes[1] % lengths->batch() == 0;
 }
 
+Tensor reshaped_anywhere(const Tensor& self, SymIntArrayRef sizes, bool must_view);
+
 // In view(1, B, j), the batch dim comes after the ones.
 Tensor reshape_dense(const Tensor& dense, SymIntArrayRef sizes) {
   if (const Scope* scope = Scope::current()) {
     return (is_jagged(dense) ? dense : for_each_sequence(dense, scope->sym_batch()))
         .reshape_symint(sizes);
+  }
+  if (std::optional<Tensor> result = lists::reshaped(dense, sizes, false, reshaped_anywhere)) {
+    return *std::move(result);
   }
   const auto* ragged = std::ranges::find_if(sizes, is_ragged);
   const auto* batch = std::ranges::find_if_not(sizes, is_one);
@@ -435,7 +449,7 @@ Tensor reshape_dense(const Tensor& dense, SymIntArrayRef sizes) {
 std::optional<Groups> around_ragged_dim(const Tensor& self, SymIntArrayRef sizes) {
   const Groups from = groups_of({impl_of(self).values(), structure_of(self)});
   const auto* ragged = std::ranges::find_if(sizes, is_ragged);
-  if (from.structure.matrix || from.structure.batch.is_uniform() || from.raggedness().opaque() ||
+  if (from.structure.box || from.structure.batch.is_uniform() || from.raggedness().opaque() ||
       std::ranges::count_if(sizes, is_ragged) > 1 ||
       std::ranges::count_if(sizes, is_inferred) > 1 ||
       (ragged != sizes.end() &&
@@ -463,6 +477,9 @@ Tensor reshaped_anywhere(const Tensor& self, SymIntArrayRef sizes, bool must_vie
   }
   if (!is_jagged(self)) {
     return reshape_dense(self, sizes);
+  }
+  if (std::optional<Tensor> result = lists::reshaped(self, sizes, must_view, reshaped_anywhere)) {
+    return *std::move(result);
   }
   if (const BatchPosition own = position_of(self); !own.is_hidden()) {
     const SymInt batch = self.sym_size(own.dim());
@@ -532,6 +549,9 @@ Results flatten(Call& call) {
   if (first == last) {
     return self.dim() == 0 ? self.unsqueeze(0) : self;
   }
+  if (std::optional<Tensor> result = lists::flattened(self, first, last)) {
+    return *std::move(result);
+  }
   if (const BatchPosition position = position_of(self);
       !position.is_first() && !position.is_uniform() &&
       (position.dim() < first || position.dim() > last)) {
@@ -542,7 +562,7 @@ Results flatten(Call& call) {
   const SymIntArrayRef sizes = self.sym_sizes();
   const SymIntArrayRef merged = sizes.slice(first, last - first + 1);
   const SymInt size = any_ragged(merged) ? -1 : product(merged);
-  if (first > 0 && any_ragged(merged) && structure_of(self).matrix &&
+  if (first > 0 && any_ragged(merged) && structure_of(self).box &&
       (any_ragged(sizes.slice(0, first)) || any_ragged(sizes.slice(last + 1)))) {
     const HeldSize both = ragged_product(merged);
     return self.reshape_symint(
@@ -562,6 +582,13 @@ Results unflatten(Call& call) {
     return reshaped_anywhere(
         x, concat(concat(x.sym_sizes().slice(0, d), parts), x.sym_sizes().slice(d + 1)), false);
   };
+  if (before.is_first() && dim == 0 && parts.size() == 2 && is_ragged(parts[1])) {
+    Level level("unflatten", {1, raggedness_of(parts[1])}, self.dim() + 1);
+    const SymInt rows = level.sizes(parts)[0];
+    TORCH_CHECK(expect(rows.sym_eq(self.sym_size(0))), "unflatten: sizes ", SymIntArrayRef(parts),
+                " make ", rows, " rows, but the batch has ", self.sym_size(0), " sequences");
+    return batch_as_rows(self.unsqueeze(1), level.axis());
+  }
   if (stored == 0) {
     return split(self, dim);
   }
@@ -579,9 +606,9 @@ Results ravel(Call& call) {
   return call.tensor().reshape(-1);
 }
 
-constexpr Facts kViews{.handling = Handling::Own, .flattens = true};
+constexpr Facts kViews{.handling = Handling::Layout, .flattens = true};
 constexpr Facts kReshapes{
-    .handling = Handling::Own, .flattens = true, .views_if_dense = views_if_dense};
+    .handling = Handling::Layout, .flattens = true, .views_if_dense = views_if_dense};
 
 const RuleTable kRules("Reshaping", {
                                         {"view. _unsafe_view", reshape<true>, "KVV", kViews},
@@ -589,7 +616,7 @@ const RuleTable kRules("Reshaping", {
                                         {"view_as", reshape_as<true>, "KVV", kViews},
                                         {"reshape_as", reshape_as<false>, "KVV", kReshapes},
                                         {"flatten", flatten, "KVV", kReshapes},
-                                        {"unflatten", unflatten, "KVV", kOwn},
+                                        {"unflatten", unflatten, "KVV", kLayout},
                                         {"ravel", ravel, "V", kReshapes},
                                     });
 

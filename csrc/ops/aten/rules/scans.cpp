@@ -1,6 +1,7 @@
 // Ops along one dim that keep it: softmax, scans and sorts.
 #include "core/tracing/untraced_op.h"
 #include "ops/aten/engine/align.h"
+#include "ops/aten/engine/level.h"
 #include "ops/aten/engine/undecided.h"
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/broadcast.h"
@@ -87,7 +88,7 @@ Tensor with_ragged_steps(const char* op, const Tensor& x, int64_t dim) {
     return x;
   }
   const Structure& structure = structure_of(x);
-  if (structure.matrix || structure.dim == dim) {
+  if (structure.box || structure.dim == dim) {
     return x;
   }
   const SymInt length = structure.raggedness->longest();
@@ -110,6 +111,13 @@ Tensor recur_aligned(const Tensor& given_a, const Tensor& given_b, int64_t given
     const Tensor ragged = wrap(make_ragged(kOp, b, dim, b.sym_size(0)));
     return make_regular(unwrap(recur_aligned(given_a, ragged, dim, reverse)), dim, b.sym_size(dim));
   }
+  if (has_levels(given_a) || has_levels(given_b)) {
+    const Level level(kOp, structure_of(has_levels(given_b) ? given_b : given_a).first(), rank);
+    TORCH_CHECK(c10::maybe_wrap_dim(given_dim, rank) > level.dim(), kOp,
+                ": in a list of lists, the steps must be an inner dim, but got dim ", given_dim);
+    return level.result(
+        recur_aligned(level.operand(given_a), level.operand(given_b), given_dim, reverse));
+  }
   const Alignment alignment(kOp, {given_a, given_b});
   const int64_t dim = alignment.position().stored_dim(c10::maybe_wrap_dim(given_dim, rank));
   TORCH_CHECK(dim > 0, kOp, ": the steps cannot be in the batch dim, ", given_dim,
@@ -122,7 +130,7 @@ Tensor recur_aligned(const Tensor& given_a, const Tensor& given_b, int64_t given
   }
   const Broadcast broadcast(kOp, operands);
   const Structure& structure = broadcast.structure();
-  TORCH_CHECK(!structure.matrix, kOp, ": expected one ragged dim, but got shapes ",
+  TORCH_CHECK(!structure.box, kOp, ": expected one ragged dim, but got shapes ",
               given_a.sym_sizes(), " and ", given_b.sym_sizes());
   Tensor a = broadcast.values(operands[0]);
   const Tensor b = at::broadcast_tensors({a, broadcast.values(operands[1])})[1];
@@ -150,7 +158,7 @@ const RuleTable kRules("Softmax, scans and sorts",
                             "-KD", kAlongDim},
                            {"log_softmax _log_softmax special_log_softmax",
                             by_dim<mapped<prim::log_softmax>>, "-KD", kAlongDim},
-                           {"_softmax_backward_data", softmax_backward, "-CC", kOwn},
+                           {"_softmax_backward_data", softmax_backward, "-CC", kComposite},
                            {"cumsum", by_dim<mapped<prim::cumsum>>, "-KD", kAlongDim},
                            {"cumprod", by_dim<mapped<prim::cumprod>>, "-KD", kAlongDim},
                            {"logcumsumexp", by_dim<mapped<prim::logcumsumexp>>, "-KD", kAlongDim},

@@ -5,6 +5,7 @@
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/broadcast.h"
 #include "ops/aten/helpers/select_sequences.h"
+#include "ops/aten/lists/rules.h"
 #include "ops/jagged/padded.h"
 
 namespace jagged {
@@ -55,13 +56,15 @@ Selector range_selector(int64_t dim, const Tensor& firsts, const Tensor& counts,
 
 Tensor ragged_range(const Tensor& x, int64_t dim, const Tensor& firsts, const Tensor& counts,
                     const SymInt& step = 1) {
-  if (known_equal(step, 1) && !structure_of(x).matrix) {
+  if (known_equal(step, 1) && !structure_of(x).box) {
     const Jagged all = unwrap_view(x);
     const Tensor starts = derived(all.offsets(), firsts, [](const Tensor& own, const Tensor& more) {
       return own + at::cat({more, more.new_zeros({1})});
     });
-    return view_of(x, {all.values, all.structure.with(Raggedness::with_holes(
-                                       starts, counts, all.raggedness().row_count(), true))});
+    return view_of(
+        x, {all.values, all.structure.with(Raggedness::with_holes(
+                                               starts, counts, all.raggedness().row_count(), true)
+                                               ->in_groups(all.raggedness().groups()))});
   }
   const Selector select = range_selector(dim, firsts, counts, step);
   return in_place_of_view(select(x), x, select);
@@ -117,7 +120,8 @@ Tensor sliced_positions(SymInt size, Bound start, Bound end, SymInt step) {
     return counts_between(begins, clamped(bounds[1], each), step);
   }));
   return wrap({taken->positions() * at::Scalar(step) + taken->spread(firsts),
-               {.raggedness = taken, .batch = BatchPosition::hidden()}});
+               {.raggedness = taken->in_groups(groups_of(bounds[is_ragged(bounds[0]) ? 0 : 1])),
+                .batch = BatchPosition::hidden()}});
 }
 
 // A ragged bound makes a regular dim ragged.
@@ -203,8 +207,8 @@ Results narrow_from_tensor(Call& call) {
 Tensor rows_at(const Along& along, const SymInt& index) {
   if (!is_ragged(index)) {
     along.require_at_least("select", index < 0 ? -index : index + 1);
-    // The primitive reads its offsets, and those of a matrix's lines have no copy on the host.
-    if (!along.structure().matrix) {
+    // The primitive reads its offsets, and those of a box's lines have no copy on the host.
+    if (!along.structure().box) {
       return prim::select(along.rows(), along.offsets(), index);
     }
   }
@@ -238,7 +242,7 @@ Results select_batch(Call& call, const Tensor& x, int64_t) {
 Results split_batch(Call& call, const Tensor& x, int64_t) {
   call["dim"] = 0;
   SymInt begin = 0;
-  return call.on(structure_of(x).raggedness->lengths()).map([&](const Tensor& piece) {
+  return call.on(structure_of(x).first().lengths->lengths()).map([&](const Tensor& piece) {
     const SymInt first = std::exchange(begin, begin + piece.sym_size(0));
     return slice_sequences(x, first, begin);
   });
@@ -421,29 +425,36 @@ Results select_backward(Call& call) {
   return gradient;
 }
 
+constexpr Facts kSlices = kAlongDim.with(lists::pick);
+
 const RuleTable kRules(
     "Slicing",
     {
         {"select.int",
          by_dim<select_ragged, select_batch, regular_view>,
          "VKV",
-         {.handling = Handling::Aligned, .dims = "dim", .drops_dims = true, .put = put_position}},
-        {"slice.Tensor", by_dim<slice_ragged, slice_batch, slice_regular>, "VVV", kAlongDim},
-        {"narrow.", by_dim<narrow_ragged, narrow_batch, regular_view>, "VVV", kAlongDim},
-        {"narrow.Tensor", narrow_from_tensor, "VVV", kOwn},
+         {.handling = Handling::Aligned,
+          .dims = "dim",
+          .drops_dims = true,
+          .on_lists = lists::pick,
+          .put = put_position}},
+        {"slice.Tensor", by_dim<slice_ragged, slice_batch, slice_regular>, "VVV", kSlices},
+        {"narrow.", by_dim<narrow_ragged, narrow_batch, regular_view>, "VVV", kSlices},
+        {"narrow.Tensor", narrow_from_tensor, "VVV", kComposite},
         {"split split_with_sizes unsafe_split unsafe_split_with_sizes",
-         by_dim<split_ragged<false>, split_batch, regular_view>, "VVV", kAlongDim},
+         by_dim<split_ragged<false>, split_batch, regular_view>, "VVV", kSlices},
         {"chunk unsafe_chunk", by_dim<split_ragged<true>, split_batch, regular_view>, "VVV",
-         kAlongDim},
+         kSlices},
         {"tensor_split.sections tensor_split.indices",
-         by_dim<tensor_split_ragged, tensor_split_batch, regular_view>, "VVV", kAlongDim},
-        {"tensor_split.tensor_indices_or_sections", decompose, "VVV", kOwn},
-        {"hsplit", split_along<1, 1>, "C", kOwn},
-        {"vsplit", split_along<0, 2>, "C", kOwn},
-        {"dsplit", split_along<2, 3>, "C", kOwn},
+         by_dim<tensor_split_ragged, tensor_split_batch, regular_view>, "VVV", kSlices},
+        {"tensor_split.tensor_indices_or_sections", decompose, "VVV", kComposite},
+        {"hsplit", split_along<1, 1>, "C", kComposite},
+        {"vsplit", split_along<0, 2>, "C", kComposite},
+        {"dsplit", split_along<2, 3>, "C", kComposite},
         {"unfold", unfold, "-DV", {.handling = Handling::Aligned, .dims = "dimension"}},
-        {"unbind.int", by_dim<unbind_ragged, unbind_batch, regular_view>, "VDV", kDropsDim},
-        {"_nested_select_backward", select_backward, "C", kOwn},
+        {"unbind.int", by_dim<unbind_ragged, unbind_batch, regular_view>, "VDV",
+         kDropsDim.with(lists::pick)},
+        {"_nested_select_backward", select_backward, "C", kComposite},
     });
 
 } // namespace

@@ -1,8 +1,10 @@
 // Facts about a tensor, its parts, and copies of it.
 #include "core/tensor/construct.h"
+#include "core/tensor/levels.h"
 #include "ops/aten/engine/align.h"
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/broadcast.h"
+#include "ops/aten/lists/rules.h"
 #include "ops/jagged/padded.h"
 
 namespace jagged {
@@ -104,15 +106,28 @@ Results record_stream(Call& call) {
   for (const Tensor& vector : structure.tensors()) {
     call.on(vector);
   }
-  call.on(structure.raggedness->offsets()); // with two ragged dims, those of the cells
+  call.on(structure.raggedness->offsets()); // in a box, those of the cells
   return ask_values(call);
 }
 
 Results values(Call& call) {
   const Tensor x = call.tensor();
+  if (has_levels(x)) {
+    const int64_t dim = structure_of(x).first().dim;
+    return with_batch(rows_as_batch(x, dim).squeeze(dim), BatchPosition::at(dim - 1));
+  }
   const Tensor stored =
       structure_of(x).raggedness->is_slice() ? unwrap(x).values : exposed_values(x);
-  return structure_of(x).matrix ? stored.squeeze(structure_of(x).minor_dim - 1) : stored;
+  Dims ones;
+  std::ranges::transform(structure_of(x).minor_dims, std::back_inserter(ones),
+                         [](int64_t d) { return d - 1; });
+  return ones.empty() ? stored : stored.squeeze(ones);
+}
+
+// What divides the tensor's values() into its sequences.
+RaggednessPtr division_of(const Call& call) {
+  const Structure& structure = structure_of(call.tensor());
+  return structure.has_levels() ? structure.first().lengths : structure.raggedness;
 }
 
 // Copies, so that nobody can change what the tensor was validated with.
@@ -121,24 +136,24 @@ Tensor handed_out(const Tensor& vector) {
 }
 
 Results offsets(Call& call) {
-  const RaggednessPtr& own = structure_of(call.tensor()).raggedness;
+  const RaggednessPtr own = division_of(call);
   return handed_out((own->is_slice() ? own->packed() : own)->offsets());
 }
 
 Results lengths(Call& call) {
-  const Raggedness& raggedness = *structure_of(call.tensor()).raggedness;
+  const Raggedness& raggedness = *division_of(call);
   return raggedness.has_holes() && !raggedness.is_slice() ? handed_out(raggedness.lengths())
                                                           : Tensor();
 }
 
 Results ragged_dim(Call& call) {
-  return Results::of(structure_of(call.tensor()).dim);
+  return Results::of(structure_of(call.tensor()).first().dim);
 }
 
 // torch.nested carries a length as the size of an empty tensor.
 template <int64_t Raggedness::Facts::* kLength>
 Results extreme_length(Call& call) {
-  const Raggedness::Facts& facts = structure_of(call.tensor()).raggedness->facts();
+  const Raggedness::Facts& facts = division_of(call)->facts();
   return at::empty({facts.*kLength, 0});
 }
 
@@ -178,7 +193,7 @@ Results to_padded(Call& call) {
   sizes = sizes.empty() ? sizes : position.stored(sizes, 0);
   const at::Scalar fill = call["padding"].toDouble();
   while (is_jagged(x)) {
-    const int64_t dim = structure_of(x).matrix ? structure_of(x).minor_dim : structure_of(x).dim;
+    const int64_t dim = structure_of(x).last_dim();
     const Along along(x, dim);
     x = along.wrap_fixed(prim::to_padded(along.rows(), along.offsets(),
                                          sizes.empty() ? along.lengths()->longest() : sizes[dim],
@@ -215,20 +230,23 @@ Results scalar(Call& call) {
 const RuleTable kRules(
     "Copies and factories",
     {
-        {"_to_copy _pin_memory clone", like<unwrap>, "D", kOwn},
+        {"_to_copy _pin_memory clone", like<unwrap>, "D", kOnValues},
         {"empty_like full_like ones_like rand_like randint_like randn_like zeros_like", like<blank>,
-         "D", kOwn},
-        {"contiguous", contiguous, "D", kOwn},
-        {"to.other type_as", to_other, "C", {.handling = Handling::Own, .templates = "other"}},
+         "D", kOnValues},
+        {"contiguous", contiguous, "D", kOnValues},
+        {"to.other type_as",
+         to_other,
+         "C",
+         {.handling = Handling::Composite, .templates = "other"}},
         {"to pin_memory chalf resolve_conj resolve_neg "
          "_autocast_to_full_precision _autocast_to_reduced_precision",
-         decompose, "C", kOwn},
-        {"to_padded_tensor nested_to_padded_tensor", to_padded, "K", kOwn},
+         decompose, "C", kComposite},
+        {"to_padded_tensor nested_to_padded_tensor", to_padded, "K", kOwn.with(lists::to_padded)},
         {"_nested_from_padded_tensor", from_padded, "K", kOwn},
-        {"_nested_view_from_jagged", view_from_jagged, "V", kOwn},
-        {"detach", detach, "V", kOwn},
-        {"detach_", detach_, "V", kOwn},
-        {"values _nested_get_values", values, "V", kOwn},
+        {"_nested_view_from_jagged", view_from_jagged, "V", kLayout},
+        {"detach", detach, "V", kLayout},
+        {"detach_", detach_, "V", kLayout},
+        {"values _nested_get_values", values, "V", kLayout},
     });
 
 const RuleTable kFacts(
@@ -240,16 +258,16 @@ const RuleTable kFacts(
          "is_distributed _is_zerotensor result_type "
          "_has_compatible_shallow_copy_type output_nr _version retains_grad",
          decompose, "C", kQuery},
-        {"data set_data requires_grad_ retain_grad _backward", decompose, "C", kOwn},
+        {"data set_data requires_grad_ retain_grad _backward", decompose, "C", kComposite},
         {"is_pinned _assert_tensor_metadata", ask_values, "D", kQuery},
         {"record_stream", record_stream, "D", kQuery},
-        {"item _local_scalar_dense is_nonzero", scalar, "D", kOwn},
-        {"_nested_get_offsets", offsets, "D", kOwn},
-        {"_nested_get_lengths", lengths, "D", kOwn},
-        {"_nested_get_ragged_idx", ragged_dim, "D", kOwn},
+        {"item _local_scalar_dense is_nonzero", scalar, "D", kOnValues},
+        {"_nested_get_offsets", offsets, "D", kOnValues},
+        {"_nested_get_lengths", lengths, "D", kOnValues},
+        {"_nested_get_ragged_idx", ragged_dim, "D", kOnValues},
         {"_nested_get_max_seqlen", extreme_length<&Raggedness::Facts::longest>, "D", kQuery},
         {"_nested_get_min_seqlen", extreme_length<&Raggedness::Facts::shortest>, "D", kQuery},
-        {"_nested_get_jagged_dummy", detach, "V", kOwn},
+        {"_nested_get_jagged_dummy", detach, "V", kLayout},
         {"_nested_tensor_size", size_token, "D", kQuery},
     });
 

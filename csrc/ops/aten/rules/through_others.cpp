@@ -43,18 +43,18 @@ Results meshgrid(Call& call) {
   return at::broadcast_tensors(vectors);
 }
 
-const RuleTable kCopies("Copies and factories", {{"narrow_copy", copy_of_view, "C", kOwn}},
+const RuleTable kCopies("Copies and factories", {{"narrow_copy", copy_of_view, "C", kComposite}},
                         at::Tag::view_copy);
 
 const RuleTable kRules(
     "Joining and rearranging",
     {
         {"atleast_1d atleast_2d atleast_3d column_stack dstack hstack row_stack vstack", decompose,
-         "C", kOwn},
-        {"meshgrid", meshgrid, "C", kOwn},
+         "C", kComposite},
+        {"meshgrid", meshgrid, "C", kComposite},
     });
 
-const RuleTable kLists("Lists of tensors", {{"_foreach_*", for_each, "C", kOwn}});
+const RuleTable kLists("Lists of tensors", {{"_foreach_*", for_each, "C", kComposite}});
 
 } // namespace
 } // namespace jagged

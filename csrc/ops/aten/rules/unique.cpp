@@ -19,8 +19,8 @@ Found distinct(const Tensor& rows) {
 // The rows of the whole batch are numbered first. A row's key then joins its sequence and number.
 template <bool kConsecutive>
 Results along_ragged(Call& call, const Tensor& x, int64_t dim) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!structure_of(x).matrix, call.name(),
-                              ": not supported with two ragged dims");
+  TORCH_CHECK_NOT_IMPLEMENTED(!structure_of(x).box, call.name(),
+                              ": not supported with several ragged dims");
   const Along along(x.detach(), dim);
   const Raggedness& own = along.segments();
   const auto [all, numbers, unused] = distinct<kConsecutive>(along.rows());

@@ -6,6 +6,7 @@
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/broadcast.h"
 #include "ops/aten/helpers/expand.h"
+#include "ops/aten/lists/rules.h"
 
 namespace jagged {
 namespace {
@@ -168,20 +169,34 @@ Results as_strided(Call& call) {
 
 Tensor ragged_diagonal(const Tensor& self, int64_t offset, int64_t first, int64_t second) {
   const SymInt batch = self.sym_size(0);
-  const Along lines(
-      make_ragged("diagonal", wrap(make_ragged("diagonal", self, first, batch)), second, batch),
-      second);
-  TORCH_CHECK_NOT_IMPLEMENTED(lines.structure().dim == first,
-                              "diagonal: a jagged tensor has two ragged dims at most");
-  const RaggedMatrix& pairs = *lines.structure().matrix;
+  const Jagged x =
+      make_ragged("diagonal", wrap(make_ragged("diagonal", self, first, batch)), second, batch);
+  const Dims order = x.structure.stored_order();
+  const std::vector<Tensor> all_strides = x.structure.box->strides();
+  const auto stride = [&](int64_t d) {
+    return all_strides[std::ranges::find(order, d) - order.begin()];
+  };
+  const auto length = [&](int64_t d) { return x.structure.along(d)->lengths(); };
   const int64_t down = std::max<int64_t>(-offset, 0);
   const int64_t across = std::max<int64_t>(offset, 0);
-  const Tensor widths = pairs.minor()->lengths();
-  const RaggednessPtr kept = Raggedness::from_lengths(
-      at::minimum(pairs.major()->lengths() - down, widths - across).clamp_min(0));
-  const Tensor cells = kept->spread(pairs.cells()->starts() + widths * down + across) +
-                       kept->positions() * kept->spread(widths + 1);
-  return wrap(Jagged::from_rows(lines.rows().index_select(0, cells), {kept, self.dim() - 2}));
+  Sides sides;
+  Dims dims;
+  std::vector<Tensor> strides;
+  for (const auto& [d, lengths] : x.structure.axes()) {
+    if (d != first && d != second) {
+      sides.push_back(lengths);
+      dims.push_back(d - (first < d ? 1 : 0) - (second < d ? 1 : 0));
+      strides.push_back(stride(d));
+    }
+  }
+  sides.push_back(Raggedness::from_lengths(
+      at::minimum(length(first) - down, length(second) - across).clamp_min(0)));
+  dims.push_back(self.dim() - 2);
+  strides.push_back(stride(first) + stride(second));
+  const BoxPtr kept = Box::of(sides);
+  const Tensor starts = x.raggedness().starts() + stride(first) * down + stride(second) * across;
+  return wrap(Jagged::from_cells(x.cells().index_select(0, kept->places(starts, strides)),
+                                 Structure::of(kept, dims)));
 }
 
 Results diagonal(Call& call) {
@@ -207,19 +222,19 @@ Results diagonal(Call& call) {
 
 const RuleTable kRules(
     "Views", {
-                 {"alias _conj _neg_view view_as_real real imag", same_dims<0>, "V", kOwn},
-                 {"view_as_complex", same_dims<1>, "V", kOwn},
-                 {"view.dtype", view_dtype, "V", kOwn},
-                 {"permute", permute, "VVV", kOwn},
-                 {"transpose", transpose, "VVV", kOwn},
-                 {"t", t, "V", kOwn},
+                 {"alias _conj _neg_view view_as_real real imag", same_dims<0>, "V", kLayout},
+                 {"view_as_complex", same_dims<1>, "V", kLayout},
+                 {"view.dtype", view_dtype, "V", kLayout},
+                 {"permute", permute, "VVV", kOwn.with(lists::permute)},
+                 {"transpose", transpose, "VVV", kOwn.with(lists::permute)},
+                 {"t", t, "V", kComposite},
                  {"adjoint mH mT moveaxis movedim numpy_T swapaxes swapdims conj positive "
                   "linalg_diagonal",
-                  decompose, "V", kOwn},
-                 {"unsqueeze", unsqueeze, "VVV", kOwn},
-                 {"squeeze", squeeze, "VKV", kOwn},
-                 {"expand broadcast_to", expand, "-KV", kOwn},
-                 {"expand_as", expand_as, "-KV", kOwn},
+                  decompose, "V", kComposite},
+                 {"unsqueeze", unsqueeze, "VVV", kLayout},
+                 {"squeeze", squeeze, "VKV", kLayout},
+                 {"expand broadcast_to", expand, "-KV", kLayout},
+                 {"expand_as", expand_as, "-KV", kLayout},
                  {"as_strided", as_strided, "V", kOwn},
                  {"diagonal",
                   diagonal,

@@ -59,7 +59,7 @@ Tensor with_one_in(const Tensor& batch, int64_t dim) {
 std::optional<Call> with_equal_lengths_regular(Call call) {
   bool changed = false;
   const auto regular = [&](const Tensor& x) {
-    if (!has_hidden_batch(x) || position_of(x).is_uniform() || structure_of(x).matrix) {
+    if (!has_hidden_batch(x) || position_of(x).is_uniform() || structure_of(x).box) {
       return x;
     }
     const Raggedness& own = *structure_of(x).raggedness;

@@ -69,6 +69,7 @@ Result attention(In query, In key, In value, In query_offsets, In key_offsets,
                .silu = activation == "silu"},
               std::nullopt,
               std::move(max_seqlen),
+              std::nullopt,
               key_starts,
               page_size});
   if constexpr (kOutputAlone) {

@@ -19,6 +19,8 @@ struct AttentionCall {
   kernels::AttentionOptions options;
   OptionalTensor seed;
   std::optional<SymInt> max_seqlen; // the caller's bound on the lengths of both sides
+  // Where each sequence begins in pair_bias, if several share their part of it. See shared_bias.h.
+  OptionalTensor pair_starts;
   // With these, key and value are a cache, and key_offsets gives only the lengths. See cache.h.
   OptionalTensor key_starts;
   std::optional<int64_t> page_size;
@@ -28,12 +30,13 @@ struct AttentionCall {
       "Tensor query, Tensor key, Tensor value, Tensor query_offsets, Tensor key_offsets, "
       "Tensor? key_bias, Tensor? pair_bias, Tensor? seed, float scale, float dropout_p, int? left, "
       "int? right, bool align_end, SymInt? max_seqlen=None, float softcap=0.0, bool silu=False, "
-      "Tensor? alibi_slopes=None, Tensor? relative_bias=None, Tensor? sinks=None";
+      "Tensor? alibi_slopes=None, Tensor? relative_bias=None, Tensor? sinks=None, "
+      "Tensor? pair_starts=None";
   auto fields() {
     return std::tie(query, key, value, query_offsets, key_offsets, tables.key_bias,
                     tables.pair_bias, seed, options.scale, options.dropout, options.left,
                     options.right, options.align_end, max_seqlen, options.softcap, options.silu,
-                    tables.alibi_slopes, tables.relative_bias, tables.sinks);
+                    tables.alibi_slopes, tables.relative_bias, tables.sinks, pair_starts);
   }
 };
 

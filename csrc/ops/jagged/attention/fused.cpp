@@ -5,6 +5,7 @@
 #include "ops/jagged/attention/fused.h"
 
 #include "ops/jagged/attention/flash.h"
+#include "ops/jagged/attention/shared_bias.h"
 #include "ops/jagged/attention/unfused.h"
 #include "ops/jagged/define.h"
 #include "ops/jagged/recycling.h"
@@ -53,7 +54,15 @@ void run_forward(const Backend& backend, const AttentionCall& call, Stack* stack
   const Attended results{new_recycled(call.query, problem.output_shape()),
                          problem.new_wide(problem.logsumexp_shape())};
   const Tensor remainder = kWithRemainder ? new_like(results.logsumexp) : Tensor();
-  if (!is_complete(results.logsumexp)) {
+  if (call.pair_starts && !is_complete(results.logsumexp)) {
+    for_each_chunk(call, [&](const BiasChunk& chunk) {
+      AttentionProblem part(backend, chunk.call);
+      kernels::Attention arguments =
+          part.for_kernel({chunk.queries_of(results.output), chunk.queries_of(results.logsumexp)});
+      arguments.remainder = kWithRemainder ? chunk.queries_of(remainder).data_ptr() : nullptr;
+      backend.kernels->attention(arguments);
+    });
+  } else if (!is_complete(results.logsumexp)) {
     kernels::Attention arguments = problem.for_kernel(results);
     arguments.remainder = kWithRemainder ? remainder.data_ptr() : nullptr;
     backend.kernels->attention(arguments);
@@ -78,17 +87,9 @@ void forward_on_cache(const Backend& backend, Stack* stack) {
   run_forward<false>(backend, call, stack);
 }
 
-// The gradients of query, key and value. Those of the tables that are in `by_head` are added to it.
-std::vector<Tensor> run_backward(AttentionProblem& problem, const Attended& results,
-                                 const Attended& grads, const Tables& by_head) {
+void run_kernel_backward(AttentionProblem& problem, const Attended& results, const Attended& grads,
+                         at::TensorList gradients, const Tables& by_head) {
   const AttentionCall& call = problem.call();
-  std::vector<Tensor> gradients;
-  for (const Tensor& input : {call.query, call.key, call.value}) {
-    gradients.push_back(new_recycled(input, input.sym_sizes()));
-  }
-  if (is_opaque(call.query)) {
-    return gradients;
-  }
   const Tensor delta = problem.new_wide(problem.logsumexp_shape());
   problem.backend().kernels->attention_backward(
       problem.for_kernel(results),
@@ -100,6 +101,41 @@ std::vector<Tensor> run_backward(AttentionProblem& problem, const Attended& resu
     const Tensor weights = (call.tables.sinks->t() - results.logsumexp).exp_();
     by_head.sinks->sub_((weights * delta).sum(0).unsqueeze(1));
   }
+}
+
+// The gradients of query, key and value. Those of the tables that are in `by_head` are added to it.
+std::vector<Tensor> run_backward(AttentionProblem& problem, const Attended& results,
+                                 const Attended& grads, const Tables& by_head) {
+  const AttentionCall& call = problem.call();
+  std::vector<Tensor> gradients;
+  for (const Tensor& input : {call.query, call.key, call.value}) {
+    gradients.push_back(new_recycled(input, input.sym_sizes()));
+  }
+  if (is_opaque(call.query)) {
+    return gradients;
+  }
+  if (!call.pair_starts) {
+    run_kernel_backward(problem, results, grads, gradients, by_head);
+    return gradients;
+  }
+  for_each_chunk(call, [&](const BiasChunk& chunk) {
+    AttentionProblem part(problem.backend(), chunk.call);
+    const auto own = [&](const Attended& all) {
+      return Attended{chunk.queries_of(all.output), chunk.queries_of(all.logsumexp)};
+    };
+    Tables copies;
+    if (by_head.pair_bias) {
+      copies.pair_bias =
+          part.new_wide({call.query.size(1), chunk.call.tables.pair_bias->size(1)}).zero_();
+    }
+    run_kernel_backward(
+        part, own(results), own(grads),
+        {chunk.queries_of(gradients[0]), chunk.keys_of(gradients[1]), chunk.keys_of(gradients[2])},
+        copies);
+    if (by_head.pair_bias) {
+      chunk.add_gradient(*by_head.pair_bias, *copies.pair_bias);
+    }
+  });
   return gradients;
 }
 

@@ -34,7 +34,7 @@ AttentionProblem::AttentionProblem(const Backend& backend, const AttentionCall& 
   if (call.key_starts) {
     pages_ = checked_pages(call);
   }
-  if (call.tables.pair_bias) {
+  if (call.tables.pair_bias && !call.pair_starts) {
     pair_offsets_ = queries_.pair_offsets(keys_, call.tables.pair_bias->sym_size(1));
   }
 }

@@ -1,6 +1,7 @@
 #include "ops/jagged/attention/unfused.h"
 
-#include "core/layout/ragged_matrix.h"
+#include "core/layout/box.h"
+#include "core/layout/required_ops.h"
 #include "ops/jagged/matmul.h"
 #include "ops/jagged/reduce.h"
 #include "ops/jagged/rows.h"
@@ -11,22 +12,28 @@ namespace {
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 // Each key's distance from its query: (cells).
-Tensor distances(const RaggedMatrix& pairs, bool align_end) {
-  const Raggedness& queries = *pairs.major();
-  const Raggedness& keys = *pairs.minor();
+Tensor distances(const Box& pairs, bool align_end) {
+  const Raggedness& queries = *pairs.side(0);
+  const Raggedness& keys = *pairs.side(1);
   const Tensor place =
       align_end ? queries.positions() + queries.spread(keys.lengths() - queries.lengths())
                 : queries.positions();
-  return pairs.spread_minor(keys.positions()) - pairs.spread_major(place);
+  return pairs.spread(keys.positions(), 0) - pairs.spread(place, 1);
 }
 
 // What kernels/common/score.h does to scaled products, on (cells, heads).
-Tensor modified(Tensor scores, const AttentionCall& call, const RaggedMatrix& pairs) {
+Tensor modified(Tensor scores, const AttentionCall& call, const Box& pairs) {
   const kernels::AttentionOptions& options = call.options;
   const AttentionCall::Tables& tables = call.tables;
   scores = options.softcap != 0 ? (scores / options.softcap).tanh() * options.softcap : scores;
-  scores = tables.key_bias ? scores + pairs.spread_minor(tables.key_bias->t()) : scores;
-  scores = tables.pair_bias ? scores + tables.pair_bias->t() : scores;
+  scores = tables.key_bias ? scores + pairs.spread(tables.key_bias->t(), 0) : scores;
+  if (tables.pair_bias) {
+    const Tensor bias = tables.pair_bias->t();
+    scores = scores + (call.pair_starts
+                           ? prim::take_ranges(bias, *call.pair_starts, pairs.cells()->offsets(),
+                                               pairs.cells()->row_count(), false)
+                           : bias);
+  }
   if (!options.left && !options.right && !tables.alibi_slopes && !tables.relative_bias) {
     return scores;
   }
@@ -61,7 +68,7 @@ Attended attend_unfused(const AttentionCall& call) {
   const at::ScalarType wide = at::toOpMathType(call.query.scalar_type());
   const RaggednessPtr queries = raggedness_over(call.query_offsets, call.query);
   const RaggednessPtr keys = raggedness_over(call.key_offsets, call.key);
-  const RaggedMatrixPtr pairs = RaggedMatrix::of(queries, keys);
+  const BoxPtr pairs = Box::of({queries, keys});
   const auto for_each_head = [&](const Tensor& rows) {
     return cast(rows, wide).repeat_interleave_symint(call.query.sym_size(1) / rows.sym_size(1), 1);
   };

@@ -42,7 +42,7 @@ def _is_cache(x: Tensor) -> bool:
 
 
 def _has_room(x: Tensor) -> bool:
-    return len(_C.structure_tensors(x)) == 2 and not _C.structure_dims(x)[1]
+    return len(_C.structure_tensors(x)) == 2 and len(_C.form_of(x)[0]) == 1
 
 
 def _shares_rows(a: Tensor, b: Tensor) -> bool:

@@ -97,7 +97,7 @@ class _Reach:
         self.past, self.count, self.dropped = length - 1, count, 0 if is_whole else length - count
 
     def view(self, buffer: Tensor) -> Any:
-        return _C.assemble(buffer, [self.offsets, self.counts], 1, 0, 0)
+        return _C.assemble(buffer, [self.offsets, self.counts], ((1,), 0, 0))
 
 
 class StepCache(DynamicCache):

@@ -91,11 +91,11 @@ std::pair<Tensor, Tensor> table_and_row(const Tensor& x, const Indices& indices)
   if (structure.batch.is_uniform()) {
     return {stored.values, start};
   }
-  if (const int64_t minor = structure.minor_dim; minor != 0) {
-    return {stored.rows().squeeze(minor < structure.dim ? minor : minor - 1),
-            start + position(structure.dim) * length(minor) + position(minor)};
+  Tensor cell = position(structure.dim);
+  for (const int64_t dim : structure.minor_dims) {
+    cell = cell * length(dim) + position(dim);
   }
-  return {stored.rows(), start + position(structure.dim)};
+  return {stored.cells(), start + cell};
 }
 
 // A ragged dim that is not indexed gets all its positions as one more index. Then each element's

@@ -1,0 +1,52 @@
+"""Python lists of lists, with any lengths at each level, as one tensor."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _C
+from .convert import from_lengths
+from .empties import match_empty
+from .lists import join
+
+
+def _is_list(value: object) -> bool:
+    is_objects = getattr(getattr(value, "dtype", None), "kind", None) == "O"  # NumPy's
+    return isinstance(value, list | tuple) or is_objects
+
+
+def _levels_in(op: str, items: Sequence[Any]) -> tuple[list[list[int]], Sequence[Any]]:
+    """The lengths at each level, and what the innermost lists hold."""
+    levels: list[list[int]] = []
+    while len(items) and all(map(_is_list, items)):
+        if len(levels) == _C.most_ragged_dims:
+            raise ValueError(f"{op}: lists may be nested {len(levels)} deep, but these go deeper")
+        levels.append(list(map(len, items)))
+        items = list(itertools.chain.from_iterable(items))
+    return levels, items
+
+
+def from_nested(op: str, rows: Sequence[Any], convert: Callable[[Any], Tensor]) -> Tensor:
+    """A sequence for each row. The last levels are regular dims if their lists have one length.
+
+    `convert` makes a tensor of an array, or of a list of numbers.
+    """
+    levels, items = _levels_in(op, rows)
+    are_numbers = [issubclass(kind, Number) for kind in set(map(type, items))]
+    if all(are_numbers):
+        values = convert(items) if len(items) else torch.empty(0, dtype=torch.long, device="cpu")
+    else:
+        arrays = match_empty(list(map(convert, items)))
+        if len({array.dim() for array in arrays}) > 1:
+            raise ValueError(f"{op}: expected numbers at one depth, but found them at several")
+        values = torch.stack(arrays) if len({x.shape for x in arrays}) == 1 else join(op, arrays)
+    for lengths in reversed(levels[1:]):
+        if not values.is_nested and len(set(lengths)) == 1 and lengths[0]:
+            values = values.unflatten(0, (len(lengths), lengths[0]))
+        else:
+            values = from_lengths(values, lengths)
+    return from_lengths(values, levels[0]) if levels else values
