@@ -47,10 +47,6 @@ Tensor with_batch_of_one(const Tensor& x) {
   if (!is_jagged(x)) {
     return as_uniform(x.unsqueeze(1));
   }
-  TORCH_CHECK_VALUE(!structure_of(x).has_levels(),
-                    "batched: each sequence must be a dense tensor, but got a list of lists of "
-                    "shape ",
-                    x.sym_sizes(), ". To work on each inner list, pass x.flatten(0, 1)");
   Jagged view = unwrap_view(x);
   if (const BatchPosition position = view.structure.batch; !position.is_hidden()) {
     view = {view.values.unsqueeze(position.dim()), view.structure.after_insert(position.dim() + 1)};

@@ -124,7 +124,7 @@ def from_lists(
     items = list(tensor_list)
     try:
         dense = [torch.as_tensor(item) for item in items]
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RuntimeError):
         pass
     else:
         if not any(x.dim() > 1 and not x.numel() for x in dense):

@@ -70,6 +70,11 @@ class Column:
         self.place: int | None = 0  # the dim of the batch, or None if that is hidden
         if isinstance(given, Tensor) and given.layout is torch.jagged:
             self.value, self.batch, self.place = _C.describe_batch(as_native(given))
+            if self.value.is_nested and _C.form_of(self.value)[1]:
+                raise ValueError(
+                    "batched: each sequence must be a dense tensor, but got a list of lists of "
+                    f"shape {tuple(given.shape)}. To work on each inner list, pass x.flatten(0, 1)"
+                )
         else:
             self.batch = len(given.each() if isinstance(given, RaggedNumber) else given)
 

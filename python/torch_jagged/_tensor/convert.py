@@ -9,7 +9,15 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import padded_regions
 from .tracing import is_traced
-from .validate import assemble, has_rows_first, host_lengths, integers, offsets_of, outer_parts_of, parts_of
+from .validate import (
+    assemble,
+    has_rows_first,
+    host_lengths,
+    integers,
+    offsets_of,
+    outer_parts_of,
+    parts_of,
+)
 
 _ops = torch.ops.jagged
 

@@ -22,7 +22,10 @@ def _checked(op: str, dims: Sequence[int], rank: int) -> list[int]:
 
 def _outer(lines: Sequence[Tensor]) -> Tensor:
     """From a (batch, size) mask for each dim, the mask of the boxes."""
-    return functools.reduce(lambda box, line: box[..., None] & line.unflatten(0, (len(line),) + (1,) * (box.dim() - 1)), lines)
+    return functools.reduce(
+        lambda box, line: box[..., None] & line.unflatten(0, (len(line),) + (1,) * (box.dim() - 1)),
+        lines,
+    )
 
 
 def _pad_lists(
@@ -38,10 +41,10 @@ def _pad_lists(
             raise ValueError(f"{op}: width must hold the longest list, {longest}, got {width}")
         sizes[d] = longest if width is None else width
     mask_sizes = [sizes[d] for d in (0, *dims)]
-    real = x.new_ones([x.size(d) for d in (0, *dims)], dtype=torch.bool)
     turned = dims if side == "left" else []
     for d in turned:
         x = x.flip(d)
+    real = x.new_ones([x.size(d) for d in (0, *dims)], dtype=torch.bool)
     padded, mask = x.to_padded_tensor(0.0, sizes), real.to_padded_tensor(0.0, mask_sizes)
     if fill != 0:
         spread = mask.view([size if d in (0, *dims) else 1 for d, size in enumerate(sizes)])

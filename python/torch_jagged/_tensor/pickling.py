@@ -25,7 +25,9 @@ def describe(x: Tensor) -> tuple[int, dict[str, Any]]:
 def form_in(version: int, fields: Mapping[str, Any]) -> "_C.Form":
     """The reverse of `describe`. It raises KeyError or TypeError."""
     first, second, batch = (fields[name] for name in _FIELDS[version])
-    dims, depth = (tuple(first), second) if version > 1 else ((first, second)[: 2 - (not second)], 0)
+    dims, depth = (
+        (tuple(first), second) if version > 1 else ((first, second)[: 2 - (not second)], 0)
+    )
     if not all(type(n) is int and abs(n) < 2**31 for n in (*dims, second, batch)):
         raise TypeError("dims must be small integers")
     return dims, depth, batch

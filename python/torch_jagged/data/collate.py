@@ -151,7 +151,9 @@ def collate(
     try:
         batch = collation.batch(samples)
     except RecursionError:
-        raise ValueError("collate: expected samples of a few levels, but they nest too deep") from None
+        raise ValueError(
+            "collate: expected samples of a few levels, but they nest too deep"
+        ) from None
     if unknown := collation.named.difference(collation.paths):
         raise ValueError(
             f"collate: expected names among {collation.paths[1:]}, got {sorted(unknown)}"

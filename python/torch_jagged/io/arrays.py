@@ -23,9 +23,7 @@ class _Uneven(ValueError):
     """Its lists differ in length."""
 
 
-def from_numpy(
-    values: Any, offsets: "NDArray[Any] | None" = None
-) -> Tensor:
+def from_numpy(values: Any, offsets: "NDArray[Any] | None" = None) -> Tensor:
     """A jagged tensor from NumPy arrays. A masked value or None raises.
 
     Args:

@@ -152,7 +152,9 @@ class ColumnReader:
             if kind.permutation and kind.permutation != sorted(kind.permutation):
                 raise TypeError(f"{_OP}: tensors must be stored in row order, got type {kind}")
             shape = list(kind.shape)
-        self.levels.append(_Level(self.joined(counts).astype("int64"), self.validity(chunks), shape))
+        self.levels.append(
+            _Level(self.joined(counts).astype("int64"), self.validity(chunks), shape)
+        )
 
     def numbers(self, chunks: list[Any], described: str) -> tuple[Any, bool]:
         """The innermost items, and whether their memory may be written."""

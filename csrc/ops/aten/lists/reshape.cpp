@@ -66,8 +66,8 @@ Tensor into_level(const Tensor& rows, const Axis& axis, SymIntArrayRef sizes, bo
                               sizes);
   Level level(kOp, axis, std::ssize(sizes));
   const SymShape inner =
-      concat(level.sizes(sizes.slice(0, 2)), inner_sizes(rows, level, sizes.slice(2)));
-  return batch_as_rows(reshape(rows, inner, must_view), level.axis());
+      concat({level.sizes(sizes.slice(0, 2))[0]}, inner_sizes(rows, level, sizes.slice(2)));
+  return batch_as_rows(reshape(rows, inner, must_view).unsqueeze(1), level.axis());
 }
 
 // x.flatten(1, 2), where dim 1 is an outer level.
