@@ -51,6 +51,7 @@ class Row:
     # The first is the reference for results.
     contenders: dict[str, Contender]
     tolerance: float = 1e-3
+    weighed: str = "padded"  # the peer whose memory is measured
 
 
 @dataclass
@@ -150,7 +151,7 @@ def measure(row: Row, device: torch.device, budget: float) -> Result:
                 continue
             thunks[name], result.seconds[name] = thunk, math.inf
             result.cosines[name] = torch.cosine_similarity(got, want, 0).item()
-            if _unsized(name) in (OURS, "padded"):
+            if _unsized(name) in (OURS, row.weighed):
                 result.peak_bytes[name] = peak_bytes(thunk, device)
 
     end = time.perf_counter() + budget

@@ -14,6 +14,7 @@ import large
 import lists
 import matplotlib.pyplot as plt
 import models
+import nesting
 import ops
 import torch
 import variants
@@ -29,6 +30,8 @@ PEERS = (
     "loop",
     "ATen",
     "FBGEMM",
+    "flattened",
+    "Awkward",
     NOT_FROZEN,
 )
 COLUMNS = (OURS, OURS_EAGER, *PEERS, *ENGINES)
@@ -36,7 +39,7 @@ COLUMNS = (OURS, OURS_EAGER, *PEERS, *ENGINES)
 
 def table(results: list[Result]) -> str:
     columns = [name for name in COLUMNS if any(name in r.seconds for r in results)]
-    lines = [["ms", *columns, "best peer / ours", "MB, ours", "MB, padded"]]
+    lines = [["ms", *columns, "best peer / ours", "MB, ours", "MB, peer"]]
     lines.append(["---"] + ["---:"] * (len(lines[0]) - 1))
     for r in results:
         times = [
@@ -45,10 +48,8 @@ def table(results: list[Result]) -> str:
             else "fails" * (name in r.failed)
             for name in columns
         ]
-        memory = [
-            f"{r.peak_bytes[name] / 1e6:.1f}" if name in r.peak_bytes else ""
-            for name in (OURS, "padded")
-        ]
+        sizes = {name == OURS: f"{size / 1e6:.1f}" for name, size in r.peak_bytes.items()}
+        memory = [sizes.get(is_ours, "") for is_ours in (True, False)]
         lines.append(
             [r.name, *times, f"{r.lead():.2f}" if r.lead() >= 1 else f"**{r.lead():.2f}**", *memory]
         )
@@ -59,7 +60,7 @@ def chart(results: list[Result], path: Path) -> None:
     """The models and the common batch: each peer's time over ours."""
     shown = [r for r in results if "," not in r.name or r.name.endswith(", clicks")] or results
     figure, axes = plt.subplots(figsize=(8, 1.2 + 0.24 * len(shown)), layout="constrained")
-    for peer, marker in zip((*PEERS, *ENGINES), "osD^vP*hX<>", strict=True):
+    for peer, marker in zip((*PEERS, *ENGINES), "osD^vP*dphX<>", strict=True):
         points = [
             (r.seconds[peer] / r.seconds[OURS], y) for y, r in enumerate(shown) if peer in r.seconds
         ]
@@ -91,6 +92,7 @@ def main() -> None:
         models.rows(not args.no_compile, device),
         ops.rows(not args.no_compile, device),
         lists.rows(device),
+        nesting.rows(device),
         variants.rows(device),
     ]
     if device.type != "cpu":

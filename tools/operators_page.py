@@ -32,8 +32,8 @@ op that takes no dim has a single entry, in the first of those columns.
 A reduction over the batch must also reduce the ragged dim, unless all lengths are equal. These run
 as a loop, whatever their entry says:
 
-- a matrix product whose two operands and result each have two ragged dims;
-- transposed convolutions of images;
+- a matrix product whose two operands and result each have two or more ragged dims;
+- transposed convolutions of images, and convolutions, pooling and interpolation of volumes;
 - other convolutions and pooling of large images, for which the loop is the fastest way."""
 
 METHODS = {
@@ -50,7 +50,8 @@ METHODS = {
 def main() -> None:
     families: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for overload, family, method in torch_jagged._C.coverage():
-        families[family][method].add(overload.removeprefix("aten::").partition(".")[0])
+        if overload.startswith("aten::"):
+            families[family][method].add(overload.removeprefix("aten::").partition(".")[0])
     print(INTRODUCTION)
     for family, rows in sorted(families.items()):
         print(f"\n## {family}\n\n| ops | batch dim | ragged dim | regular dim |")

@@ -242,13 +242,8 @@ def test_nulls_outside_a_slice_do_not_count():
         (lambda: tj.from_arrow(pa.array(NULLS[1:]), null_as_empty=True), "row 2 .* Pass fill="),
         (lambda: tj.from_arrow(pa.array([[None], [[1]]])[:1], fill=0), "all 1 are null"),
         (lambda: tj.from_numpy([np.ones(1), None]), "sequence 1 has None"),
-        (lambda: tj.from_numpy([[[1], [2, 3]]]), "rows of one shape in sequence 0"),
         (lambda: tj.from_arrow(pa.chunked_array([ROWS, [[], [7, None]]])), "row 5 holds one"),
         (lambda: tj.from_arrow(pa.array([[[1]], [], [[2], None]])), "row 2 holds one"),
-        (
-            lambda: tj.from_arrow(pa.array([[[1]], [[2], [3, 4]]])),
-            "one length, 1, but row 1 has one of 2",
-        ),
         (lambda: tj.from_arrow(pa.array([1, 2])), "a column of lists, got type int64"),
         (lambda: tj.from_arrow(pa.array([["a"]])), "lists of numbers, got type list<item: string>"),
         (lambda: tj.from_arrow(pa.table({"a": ROWS})), "an Array or ChunkedArray, got Table"),

@@ -69,6 +69,7 @@ STAY_PACKED = {
     "item": lambda x: x * (x[0, 0, 0] > 0).item(),
     "two results": lambda x: (x.mT, x.sum(1)) if x.size(1) > 4 else (x.mT * 2, x.amax(1)),
     "two ragged dims": lambda x: x @ x.mT if x.size(1) > 4 else -x @ x.mT,
+    "three ragged dims": triangle,
     "a handler in the way": swallowing,
     "a handler of everything": swallowing_everything,
     "an error that only some meet": third_or_first,
@@ -77,7 +78,6 @@ FALL_BACK = {
     "loop over time": stepping,
     "length in a set": lambda x: x * 2 if x.size(1) in {4, 8} else x,
     "numpy": lambda x: x * torch.from_numpy(x.detach().numpy() > 0),
-    "three ragged dims": triangle,
     "strides": lambda x: x.contiguous().as_strided((1, 2), (1, 2)),
 }
 

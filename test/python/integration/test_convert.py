@@ -135,7 +135,7 @@ ROWS = torch.ones(5, 2)
         (lambda: tj.from_lengths(ROWS, [2, 2]), "from_lengths: .* the 5 rows of the values, got 4"),
         (lambda: tj.from_lengths(ROWS, [6, -1]), r"from_lengths: .* lengths\[1\] = -1"),
         (lambda: tj.from_lengths(ROWS, [2.5, 2.5]), "vector of integers, got torch.float32"),
-        (lambda: tj.from_lengths([1, 2], [2]), "values must be a dense tensor .* got list"),
+        (lambda: tj.from_lengths([1, 2], [2]), "values must be a tensor .* got list"),
         (lambda: tj.from_cu_seqlens(ROWS, [1, 5]), "from_cu_seqlens: offsets must begin at 0"),
         (lambda: tj.from_cu_seqlens(ROWS, [0, 4]), "from_cu_seqlens: offsets must end at the 5"),
         (

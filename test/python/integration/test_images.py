@@ -170,11 +170,6 @@ def test_storage(tmp_path):
     assert torch.equal(torch_jagged.load_safetensors(tmp_path / "x")["x"], x)
 
 
-def test_a_third_ragged_dim_is_refused():
-    with pytest.raises(ValueError, match="may differ in two dims"):
-        torch_jagged.collate([torch.ones(1, 2, 3), torch.ones(2, 3, 4)])
-
-
 @pytest.mark.parametrize("sizes", SIZES)
 def test_images_meet_their_masks(sizes):
     batch = images(SIZES[sizes])

@@ -154,7 +154,7 @@ def is_private(name):
 
 def private_uses(source):
     """Private modules of torch, and private attributes of whatever may be one of its objects."""
-    ours = re.compile(r"(self|cls|_ops|torch\.ops\.jagged)\.\w+|.*\.(_has_rows_first|_lengths)")
+    ours = re.compile(r"(self|cls|_ops|torch\.ops\.jagged)\.\w+|.*\.(_has_\w+_first|_lengths)")
     of_transformers = ("_pad_token_tensor", "_get_default_generation_params")
     of_namedtuple = ("_fields", "_make", "_replace")
     for node in ast.walk(ast.parse(source)):

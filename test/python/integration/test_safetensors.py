@@ -53,7 +53,7 @@ ENTRY = {"dim": 1, "minor_dim": 0, "batch": 0}
 @pytest.mark.parametrize(
     ("header", "offsets", "message"),
     [
-        ({"format": 2}, [0, 3], "reads format 1, but the file has format 2"),
+        ({"format": 3}, [0, 3], "but the file has format 3"),
         ({"format": 1, "jagged": {"x": {}}}, [0, 3], "metadata is damaged"),
         ({"format": 1, "jagged": {"x": ENTRY | {"dim": "1"}}}, [0, 3], "metadata is damaged"),
         ({"format": 1, "jagged": {"y": ENTRY}}, [0, 3], "needs 'y.values', which the file lacks"),

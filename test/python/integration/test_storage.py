@@ -98,7 +98,7 @@ def test_files_of_torch_nested_load_as_native(layout):
         ("packed", {"extra": 1}, "expected the fields"),
         ("holes", {"values": torch.ones(3, 2)}, "must not exceed"),
         ("pairs", {"values": torch.ones(12, 1)}, "13 cells"),
-        ("pairs", {"minor_dim": 1}, "second ragged dim"),
+        ("pairs", {"minor_dim": 1}, "further ragged dim"),
         ("pairs", {"vectors": [torch.tensor([0, 2**40])] * 2}, "overflows"),
     ],
 )

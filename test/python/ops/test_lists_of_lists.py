@@ -1,6 +1,7 @@
 """Lists of lists, against the loop over their innermost lists and against plain Python."""
 
 import collections
+import warnings
 
 import pytest
 import torch
@@ -266,10 +267,11 @@ def test_one_compiled_graph_serves_every_batch(compiler):
         torch.testing.assert_close(*gradients)
 
 
-@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
 def test_chains_match_the_loop(threads):
     threads(1)
-    outcomes = list(map(run_chain, range(1500)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", torch_jagged.FallbackWarning)
+        outcomes = list(map(run_chain, range(1500)))
     assert not [text for _, outcome, text in outcomes if outcome in ("wrong", "broken")]
     right = collections.Counter(kind for kind, outcome, _ in outcomes if outcome == "right")
     assert min(right["tree"], right["box"], right["box as lists"]) > 490

@@ -90,8 +90,8 @@ def test_bad_construction(arguments, message):
 def test_bad_windows_and_lists():
     with pytest.raises(RuntimeError, match="sequence 1 starts at 2 with length 3"):
         torch.nested.narrow(PADDED, 1, torch.tensor([0, 2, 0]), 3, **JAGGED)
-    with pytest.raises(RuntimeError, match="two dims"):
-        torch.nested.nested_tensor([torch.ones(2, 3, 4), torch.ones(3, 4, 5)], **JAGGED)
+    with pytest.raises(RuntimeError, match="sequence 1"):
+        torch.nested.nested_tensor([torch.ones(2, 3, 4), torch.ones(3, 4)], **JAGGED)
     with pytest.raises(RuntimeError, match="sequence 1 has Long"):
         torch.nested.nested_tensor([torch.ones(2), torch.arange(2)], **JAGGED)
 

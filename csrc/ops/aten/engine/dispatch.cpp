@@ -140,7 +140,7 @@ Results run_fallback(Call& call, const std::optional<std::string>& refusal) {
     }
   }
   const Usage usage = usage_of(call, {});
-  return with_either_reading(std::move(call.arguments()), usage,
+  return with_either_reading(call.arguments(), usage,
                              [op = call.op(), refusal](Stack arguments) {
                                Call again(op, std::move(arguments));
                                return fall_back(again, refusal);

@@ -340,6 +340,10 @@ Results index_select(Call& call, const Tensor& x, int64_t dim) {
                     "index_select: the index must be a dense vector, but got shape ",
                     index.sym_sizes());
   require_not_negative(index);
+  if (is_jagged(x) && structure_of(x).is_ragged(dim) && !structure_of(x).has_one_ragged_dim()) {
+    return x.take_along_dim(as_column(index.reshape(-1).to(at::kLong), x.dim()).transpose(0, dim),
+                            dim);
+  }
   Indices indices(dim + 1);
   indices[dim] = index.reshape(-1);
   return Indexing(x, indices).run();

@@ -110,7 +110,7 @@ class Router:
 
         return Trial(self.call.model, padded)
 
-    def _run_in(self, trial: Trial, plan: Plan) -> None:
+    def run_in(self, trial: Trial, plan: Plan) -> None:
         """This router is the twin's."""
         masks: list[Tensor] = []
 
@@ -118,9 +118,9 @@ class Router:
             output, masks[:] = self._on_route(plan)
             return output
 
-        self._compare(trial, plan, trial.run(packed), masks)
+        self.compare(trial, plan, trial.run(packed), masks)
 
-    def _compare(self, trial: Trial, plan: Plan, got: Leaves, masks: list[Tensor]) -> None:
+    def compare(self, trial: Trial, plan: Plan, got: Leaves, masks: list[Tensor]) -> None:
         def compared(path: str, x: Tensor) -> Tensor:
             if in_cache(path):  # No later call reads it at a masked position.
                 return at_marked(x, [*masks, *(~masked for masked in self.call.masked.values())])
@@ -146,7 +146,7 @@ class Router:
         try:
             output, masks = self._on_route(plan)
             got = tree_map_only(Tensor, sampled, dict(leaves(output)))
-            self._on_twin(trial.twin, rows)._compare(trial, plan, got, [*map(sampled, masks)])
+            self._on_twin(trial.twin, rows).compare(trial, plan, got, [*map(sampled, masks)])
         except FINAL:
             raise
         except Exception:  # The twin shows whether the model is the cause.
@@ -168,7 +168,7 @@ class Router:
             try:
                 if trial is None or (rows != every and not trial.is_telling):
                     rows, trial = every, self._trial_on(every)
-                self._on_twin(trial.twin, rows)._run_in(trial, plan)
+                self._on_twin(trial.twin, rows).run_in(trial, plan)
                 return plan._replace(is_tried=trial.is_telling)
             except FINAL:
                 raise
