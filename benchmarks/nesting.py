@@ -29,7 +29,7 @@ def attend(x: Tensor) -> Tensor:
 
 
 def against_flattened(device: torch.device) -> Iterator[Row]:
-    sentences = log_normal(128, 6, 0.8, 40).to(device)
+    sentences = log_normal(1024, 6, 0.8, 40).to(device)
     words = log_normal(int(sentences.sum()), 14, 0.8, 100).to(device)
     flat = torch_jagged.from_lengths(torch.randn(int(words.sum()), 64, device=device), words)
     documents = torch_jagged.from_lengths(flat, sentences)
@@ -93,12 +93,12 @@ def against_awkward() -> Iterator[Row]:
 def triangle_attention(device: torch.device) -> Row:
     """Each row of a pair tensor attends to itself, with a bias that the rows share."""
     width = HEADS * FEATURES
-    lengths = log_normal(16, 32, 0.5, 96).tolist()
+    lengths = log_normal(4, 128, 0.3, 256).tolist()
     pairs = [torch.randn(n, n, width, device=device) for n in lengths]
-    weight = (torch.randn(3 * width + HEADS, width, device=device) / width).requires_grad_()
+    layers = [torch.nn.Linear(width, n, device=device) for n in (width, width, width, HEADS)]
 
     def loss(z: Tensor) -> Tensor:
-        *parts, bias = F.linear(z, weight).split([width] * 3 + [HEADS], -1)
+        *parts, bias = (layer(z) for layer in layers)
         q, k, v = (part.unflatten(-1, (HEADS, FEATURES)).transpose(2, 3) for part in parts)
         mask = bias.permute(0, 3, 1, 2)[:, None]
         if not z.is_nested:  # Dense attention is fused only with four dims.
@@ -106,7 +106,8 @@ def triangle_attention(device: torch.device) -> Row:
         return F.scaled_dot_product_attention(q, k, v, mask).square().sum()
 
     def step(batches: list[Tensor]) -> Tensor:
-        return torch.autograd.grad(torch.stack([*map(loss, batches)]).sum(), weight)[0]
+        total = torch.stack([*map(loss, batches)]).sum()
+        return torch.cat(torch.autograd.grad(total, [layer.weight for layer in layers]))
 
     contenders = {
         "loop": plain(partial(step, [z[None] for z in pairs])),

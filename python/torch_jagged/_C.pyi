@@ -2,7 +2,7 @@ import enum
 import weakref
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from torch import SymInt, Tensor, nn
 

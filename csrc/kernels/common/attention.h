@@ -120,6 +120,9 @@ struct AttentionGradients {
   // The gradients of key_bias, pair_bias and relative_bias, where wanted. The caller fills them
   // with zeros, and gives each a row for every head.
   AttentionTables<HeadTable> tables;
+  // Where each sequence begins in the gradient of pair_bias, if not where it does in that table.
+  // These are trusted.
+  const int64_t* pair_offsets = nullptr;
 };
 
 } // namespace jagged::kernels

@@ -5,7 +5,8 @@
 //   map(f)              replaces each score s with f(s)
 //   add_by_distance(f)  adds f(the key's distance from the query)
 //   add_by_key(f)       adds f(the key's position)
-//   add_by_pair(f)      adds f(the query's position, the key's position)
+//   add_by_pair(f)      adds f(the query's position, the key's position), a reference into a matrix
+//                       with a row for each query
 // It also brings a Math, with tanh(x), sigmoid(x), inverse(x) and finite(x), which turns -infinity
 // into the lowest finite number.
 #pragma once
@@ -75,7 +76,8 @@ struct Score {
     }
     if (tables.pair_bias) {
       const A* bias = tables.pair_bias.row<A>(head) + first_pair;
-      scores.add_by_pair([&](auto query, auto key) { return bias[query * keys.size() + key]; });
+      scores.add_by_pair(
+          [&](auto query, auto key) -> const A& { return bias[query * keys.size() + key]; });
     }
   }
 

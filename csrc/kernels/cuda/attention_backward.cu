@@ -266,7 +266,10 @@ __global__ void __launch_bounds__(kTileThreads, 2) attention_query_gradient_kern
       memory.scores.template dot<F::kPrecision>(tile.values, queries(top), keys(key), active);
       const auto note = [&] {
         if (gradients.tables.pair_bias && feature == 0) {
-          A* pairs = gradients.tables.pair_bias.row<A>(head) + sequence.bounds.first_pair;
+          A* pairs =
+              gradients.tables.pair_bias.row<A>(head) +
+              (gradients.pair_offsets != nullptr ? gradients.pair_offsets[sequence.bounds.index]
+                                                 : sequence.bounds.first_pair);
           dP.write(Matrix<A, int>{pairs, sequence.queries(), sequence.keys(), sequence.keys()}.from(
               top, key));
         }

@@ -53,7 +53,7 @@ struct Span {
 
 // Where one sequence lies. It has no keys if its offsets do not fit the arrays.
 struct Bounds {
-  int64_t first_query, first_key, first_pair;
+  int64_t index, first_query, first_key, first_pair;
   int64_t first_key_row; // differs from first_key in a cache
   int queries, keys;
   int lowest, highest; // of key - query
@@ -86,7 +86,8 @@ struct Sequence {
     const auto narrow = [](int64_t value) { return static_cast<int>(value); };
     __syncthreads();
     if (lane() == 0) {
-      shared[warp()] = {queries.begin,
+      shared[warp()] = {index,
+                        queries.begin,
                         keys.begin,
                         first_pair,
                         first_key_row,

@@ -4,6 +4,7 @@
 #include "ops/jagged/attention/fused.h"
 #include "ops/jagged/broadcast.h"
 #include "ops/jagged/checks.h"
+#include "ops/jagged/chosen.h"
 #include "ops/jagged/convolution.h"
 #include "ops/jagged/define.h"
 #include "ops/jagged/frozen.h"
@@ -22,9 +23,10 @@ namespace {
 std::vector<Definition> all_primitives() {
   std::vector<Definition> all;
   for (const auto family :
-       {attention_primitives, broadcast_primitives, checks_primitives, convolution_primitives,
-        frozen_primitives, linear_primitives, matmul_primitives, norm_primitives, order_primitives,
-        ranges_primitives, reduce_primitives, scan_primitives, softmax_primitives}) {
+       {attention_primitives, broadcast_primitives, checks_primitives, chosen_primitives,
+        convolution_primitives, frozen_primitives, linear_primitives, matmul_primitives,
+        norm_primitives, order_primitives, ranges_primitives, reduce_primitives, scan_primitives,
+        softmax_primitives}) {
     std::ranges::move(family(), std::back_inserter(all));
   }
   return all;

@@ -89,10 +89,12 @@ def is_view(node: Any) -> bool:
     """Whether its result always shows its first argument's memory, whatever the strides."""
     return is_op(node) and bool(
         node.meta.get("is_view")
-        or node.target.is_view
-        and isinstance(value_of(node), Tensor)
-        and storage_of(value_of(node)) == storage_of(value_of(node.args[0]))
-        and not calls(node, "as_strided")
+        or (
+            node.target.is_view
+            and isinstance(value_of(node), Tensor)
+            and storage_of(value_of(node)) == storage_of(value_of(node.args[0]))
+            and not calls(node, "as_strided")
+        )
     )
 
 

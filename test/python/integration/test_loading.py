@@ -220,7 +220,7 @@ def test_an_empty_sequence_takes_after_the_others(empty, full):
         ([{"a": 1}, {"b": 1}], {}, r"the fields \['a'\], but sample 1 has \['b'\]"),
         ([torch.ones(1, 2, 3), torch.ones(2, 3)], {}, r"item 1 has \(2, 3\)"),
         ([torch.ones(1), torch.ones(1).long()], {}, "item 1 is torch.int64"),
-        ([{"a": [[1]]}, {"a": [[1, [2]]]}], {}, "rows of numbers"),
+        ([{"a": [[1]]}, {"a": [[1, [2]]]}], {"jagged": "a"}, "field 'a': .*number"),
         ([1, [2]], {}, r"a number in each sample, but sample 1 has \[2\]"),
         ([[1], ["a"]], {}, "rows of numbers"),
         ([{"a": [{"b": 1}]}], {"jagged": "a"}, "field 'a': expected rows of numbers"),

@@ -88,6 +88,7 @@ FUSED = {
     ),
     "_softmax_backward": lambda o: (ones(8, 2), ones(8, 2), o, False),
     "_norm_backward": lambda o: (ones(8, 2), ones(8, 2), o, 1e-5, True),
+    "_chosen": lambda o: (ones(8).bool(), o),
     "_checked_offsets": lambda o: (o, None, 8, "jagged::_checked_offsets"),
 }
 
@@ -159,6 +160,17 @@ def test_mismatched_operands(name):
         for change in changes:
             with pytest.raises(RuntimeError, match="jagged::"):
                 getattr(ops, name)(*arguments[:i], change(arguments[i]), *arguments[i + 1 :])
+
+
+@pytest.mark.parametrize("rows", [0, 1, 4095, 4096, 8192, 100_001])
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_chosen_rows(rows, share):
+    mask = torch.rand(rows) < share
+    inner = torch.cat([torch.randint(rows + 1, (50,)), torch.tensor([0, 0, 4096, rows, rows])])
+    offsets = inner.clamp(max=rows).sort().values
+    chosen, kept = ops._chosen(mask, offsets)
+    assert torch.equal(chosen, mask.nonzero()[:, 0])
+    assert kept.tolist() == [int(mask[:end].sum()) for end in offsets]
 
 
 def test_fill_for_empty_sequences():

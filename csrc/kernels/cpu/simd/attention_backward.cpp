@@ -356,7 +356,7 @@ void backward(const Attention& problem, const AttentionGradients& gradients) {
     for_each_block(keys, kPart,
                    [&](Range part) { add({i, {0, 0}, part}, cost / keys.end * part.size()); });
   }
-  BiasGradients<T> biases(problem, gradients.tables);
+  BiasGradients<T> biases(problem, gradients);
   queue.run([&] {
     Worker<T> worker(problem, gradients, biases);
     queue.drain([&](int64_t task) {

@@ -18,10 +18,13 @@ class BiasGradients {
   using A = Acc<T>;
 
  public:
-  BiasGradients(const Attention& problem, const AttentionTables<HeadTable>& wanted)
-      : problem_(problem), wanted_(wanted) {
+  BiasGradients(const Attention& problem, const AttentionGradients& gradients)
+      : problem_(problem),
+        wanted_(gradients.tables),
+        pair_offsets_(gradients.pair_offsets != nullptr ? gradients.pair_offsets
+                                                        : problem.pair_offsets) {
     int64_t size = 0;
-    for (int64_t i = 0; wanted.relative_bias && i < problem.batch; ++i) {
+    for (int64_t i = 0; wanted_.relative_bias && i < problem.batch; ++i) {
       const Sequence<T> sequence(problem, i);
       const VectorScore<A> score = sequence.score_of(0);
       first_parts_.push_back(std::ssize(parts_));
@@ -39,13 +42,10 @@ class BiasGradients {
   // For the task that owns the tile's queries.
   void add_for_queries(const Sequence<T>& sequence, int64_t head, const ScoreTile<A>& dS) {
     if (wanted_.pair_bias) {
-      A* pairs = wanted_.pair_bias.template row<A>(head) + sequence.first_pair();
-      for (int64_t q = 0; q < dS.query.size(); ++q) {
-        A* row = pairs + (dS.query.begin + q) * sequence.keys + dS.key.begin;
-        for (int64_t k = 0; k < dS.key.size(); ++k) {
-          row[k] = dS.values.row(k)[q];
-        }
-      }
+      const Tile<A> pairs{wanted_.pair_bias.template row<A>(head) + pair_offsets_[sequence.index],
+                          sequence.keys};
+      transpose<false, A>(dS.key.size(), dS.query.size(), dS.values,
+                          pairs.from(dS.query.begin, dS.key.begin));
     }
     if (wanted_.relative_bias) {
       typename ScoreTile<A>::Strip strip{};
@@ -95,6 +95,7 @@ class BiasGradients {
 
   const Attention& problem_;
   const AttentionTables<HeadTable>& wanted_;
+  const int64_t* pair_offsets_;
   std::vector<int64_t> first_parts_;
   std::vector<Part> parts_;
   std::vector<A> sums_;

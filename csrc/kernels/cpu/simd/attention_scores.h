@@ -108,10 +108,10 @@ struct ScoreTile {
   }
   template <class F>
   void add_by_pair(const F& f) const {
-    for (int64_t k = 0; k < key.size(); ++k) {
-      for (int64_t q = 0; q < query.size(); ++q) {
-        values.row(k)[q] += f(query.begin + q, key.begin + k);
-      }
+    if (!query.empty() && !key.empty()) {
+      const A* first = &f(query.begin, key.begin);
+      const int64_t stride = query.size() > 1 ? &f(query.begin + 1, key.begin) - first : 0;
+      transpose<true>(query.size(), key.size(), Tile<const A>{first, stride}, values);
     }
   }
 };

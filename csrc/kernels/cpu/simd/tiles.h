@@ -77,6 +77,30 @@ void unpack(int64_t rows, int64_t columns, Tile<const Acc<T>> source, Tile<T> ta
   }
 }
 
+// Writes, or adds, the transpose of `source` to `target`. Both have a column stride of 1.
+template <bool kAdds, class A>
+void transpose(int64_t rows, int64_t columns, Tile<const A> source, Tile<A> target) {
+  constexpr int64_t kSide = kLanes<A>;
+  const int64_t whole_rows = rows / kSide * kSide, whole_columns = columns / kSide * kSide;
+  for (int64_t r = 0; r < whole_rows; r += kSide) {
+    for (int64_t c = 0; c < whole_columns; c += kSide) {
+      alignas(64) std::array<A, kSide * kSide> square;
+      at::vec::transpose_mxn<A, kSide, kSide>(source.row(r) + c, source.row_stride, square.data(),
+                                              kSide);
+      unroll<kSide>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE {
+        A* to = target.row(c + i) + r;
+        const Vec<A> part = fetch(&square[i * kSide]);
+        store(to, kAdds ? fetch(to) + part : part);
+      });
+    }
+  }
+  for (int64_t c = 0; c < columns; ++c) {
+    for (int64_t r = c < whole_columns ? whole_rows : 0; r < rows; ++r) {
+      target.row(c)[r] = kAdds ? target.row(c)[r] + source.row(r)[c] : source.row(r)[c];
+    }
+  }
+}
+
 // `source` as gemm can read it: in place, unless it needs converting or `copy` is set.
 template <class T>
 Tile<const Acc<T>> readable(int64_t rows, int64_t columns, Tile<const T> source,

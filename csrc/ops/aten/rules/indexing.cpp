@@ -7,7 +7,7 @@
 #include "ops/aten/helpers/broadcast.h"
 #include "ops/aten/helpers/select_sequences.h"
 #include "ops/aten/lists/rules.h"
-#include "ops/jagged/reduce.h"
+#include "ops/jagged/chosen.h"
 
 namespace jagged {
 namespace {
@@ -371,10 +371,11 @@ Results masked_select(Call& call) {
   const std::vector<Tensor> both = at::broadcast_tensors({call.tensor(), call.tensor(1)});
   const Jagged x = unwrap(both[0].flatten(1));
   const Tensor mask = values_as("masked_select", unwrap(both[1].flatten(1)), x.structure);
-  const Tensor chosen = x.values.masked_select(mask);
-  const RaggednessPtr kept =
-      Raggedness::from_lengths(prim::sum(mask, x.offsets(), std::nullopt), chosen.sym_size(0));
-  return wrap({chosen, {kept->in_groups(x.raggedness().groups())}});
+  TORCH_CHECK(mask.scalar_type() == at::kBool, "masked_select: expected a mask of bools, but got ",
+              mask.scalar_type());
+  const auto [rows, offsets] = chosen_rows(mask, x.offsets());
+  const RaggednessPtr kept = Raggedness::from_offsets(offsets, rows.sym_size(0));
+  return wrap({x.values.index_select(0, rows), {kept->in_groups(x.raggedness().groups())}});
 }
 
 Results masked_scatter(Call& call) {
@@ -389,10 +390,18 @@ Results masked_scatter(Call& call) {
 template <bool kAsTuple>
 Results nonzero(Call& call) {
   const Tensor x = call.tensor();
-  const Tensor chosen = x != 0;
-  std::vector<Tensor> columns;
-  for (int64_t d = 0; d < x.dim(); ++d) {
-    columns.push_back(indexed(coordinates(x, d).expand_as(x), {chosen}));
+  const Jagged mask = unwrap(x.to(at::kBool).flatten(1));
+  const auto [cells, offsets] = chosen_rows(mask.values, mask.offsets());
+  const RaggednessPtr kept = Raggedness::from_offsets(offsets, cells.sym_size(0));
+  std::vector<Tensor> columns(x.dim());
+  columns[0] = kept->spread(iota(x.sym_size(0), x.device()));
+  columns[1] = cells - kept->spread(mask.raggedness().starts());
+  for (int64_t d = x.dim() - 1; d > 1; --d) {
+    const Tensor size = structure_of(x).is_ragged(d)
+                            ? kept->spread(structure_of(x).along(d)->lengths())
+                            : at::full({}, at::Scalar(x.sym_size(d)), cells.options());
+    const Tensor quotient = at::div(columns[1], size, "trunc");
+    columns[d] = std::exchange(columns[1], quotient) - quotient * size;
   }
   return kAsTuple ? Results(columns) : Results(at::stack(columns, 1));
 }

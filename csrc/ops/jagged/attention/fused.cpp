@@ -54,7 +54,8 @@ void run_forward(const Backend& backend, const AttentionCall& call, Stack* stack
   const Attended results{new_recycled(call.query, problem.output_shape()),
                          problem.new_wide(problem.logsumexp_shape())};
   const Tensor remainder = kWithRemainder ? new_like(results.logsumexp) : Tensor();
-  if (call.pair_starts && !is_complete(results.logsumexp)) {
+  // Dropout must draw what it will draw in the backward pass's chunks.
+  if (call.pair_starts && call.options.dropout > 0 && !is_complete(results.logsumexp)) {
     for_each_chunk(call, [&](const BiasChunk& chunk) {
       AttentionProblem part(backend, chunk.call);
       kernels::Attention arguments =
@@ -88,7 +89,8 @@ void forward_on_cache(const Backend& backend, Stack* stack) {
 }
 
 void run_kernel_backward(AttentionProblem& problem, const Attended& results, const Attended& grads,
-                         at::TensorList gradients, const Tables& by_head) {
+                         at::TensorList gradients, const Tables& by_head,
+                         const int64_t* pair_offsets = nullptr) {
   const AttentionCall& call = problem.call();
   const Tensor delta = problem.new_wide(problem.logsumexp_shape());
   problem.backend().kernels->attention_backward(
@@ -96,7 +98,7 @@ void run_kernel_backward(AttentionProblem& problem, const Attended& results, con
       {problem.heads(grads.output), gradients[0].data_ptr(), gradients[1].data_ptr(),
        gradients[2].data_ptr(), delta.data_ptr(),
        grads.logsumexp.defined() ? problem.contiguous(grads.logsumexp) : nullptr,
-       problem.tables(by_head)});
+       problem.tables(by_head), pair_offsets});
   if (by_head.sinks) { // a sink is a key whose value is zero
     const Tensor weights = (call.tables.sinks->t() - results.logsumexp).exp_();
     by_head.sinks->sub_((weights * delta).sum(0).unsqueeze(1));
@@ -125,13 +127,13 @@ std::vector<Tensor> run_backward(AttentionProblem& problem, const Attended& resu
     };
     Tables copies;
     if (by_head.pair_bias) {
-      copies.pair_bias =
-          part.new_wide({call.query.size(1), chunk.call.tables.pair_bias->size(1)}).zero_();
+      copies.pair_bias = part.new_wide({call.query.size(1), numbers(chunk.offsets).back()}).zero_();
     }
+    const Tensor offsets = upload(chunk.offsets, call.query.device());
     run_kernel_backward(
         part, own(results), own(grads),
         {chunk.queries_of(gradients[0]), chunk.keys_of(gradients[1]), chunk.keys_of(gradients[2])},
-        copies);
+        copies, offsets.const_data_ptr<int64_t>());
     if (by_head.pair_bias) {
       chunk.add_gradient(*by_head.pair_bias, *copies.pair_bias);
     }

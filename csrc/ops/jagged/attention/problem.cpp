@@ -1,5 +1,7 @@
 #include "ops/jagged/attention/problem.h"
 
+#include "ops/jagged/attention/shared_bias.h"
+
 namespace jagged {
 namespace {
 
@@ -34,7 +36,9 @@ AttentionProblem::AttentionProblem(const Backend& backend, const AttentionCall& 
   if (call.key_starts) {
     pages_ = checked_pages(call);
   }
-  if (call.tables.pair_bias && !call.pair_starts) {
+  if (call.pair_starts) {
+    pair_offsets_ = checked_pair_starts(call, queries_, keys_);
+  } else if (call.tables.pair_bias) {
     pair_offsets_ = queries_.pair_offsets(keys_, call.tables.pair_bias->sym_size(1));
   }
 }
