@@ -48,6 +48,8 @@ if(JAGGED_LINT)
   target_compile_options(torch_jagged PRIVATE -fmodules -fno-implicit-module-maps
     "-fmodule-map-file=${PROJECT_BINARY_DIR}/torch.modulemap" "-fmodules-cache-path=${PROJECT_BINARY_DIR}/modules")
 endif()
+set_source_files_properties(csrc/core/tracing/transforms.cpp csrc/ops/jagged/mapping.cpp
+  PROPERTIES SKIP_PRECOMPILE_HEADERS ON INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/third_party/declarations")
 target_link_libraries(torch_jagged PUBLIC torch::cpu)
 target_link_options(torch_jagged PRIVATE LINKER:--no-undefined)
 

@@ -2,6 +2,7 @@
 #include "core/layout/ragged_size.h"
 #include "core/tensor/construct.h"
 #include "core/tensor/marks.h"
+#include "core/tensor/wrapping.h"
 #include "core/tracing/front_end.h"
 #include "ops/aten/engine/align.h"
 #include "ops/aten/engine/registry.h"
@@ -18,6 +19,7 @@
 #include "python/subscripts.h"
 
 #include <c10/util/ScopeExit.h>
+#include <pybind11/functional.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
@@ -150,7 +152,7 @@ bool is_copy(const Tensor& x) {
 // Whether it is a copy that stands for a view of the other tensor's memory.
 bool is_copy_of(const Tensor& x, const Tensor& other) {
   const Tensor original = original_of(x);
-  return original.defined() && original.is_alias_of(other);
+  return original.defined() && shares_memory(original, other);
 }
 
 // Whether its meaning in later ops depends on marks that a compiled graph would not see.
@@ -363,6 +365,10 @@ PYBIND11_MODULE(_C, m) {
   define(m, "rebuild", rebuild);
   define(m, "from_start", from_start);
   define(m, "in_order", in_order);
+  define(m, "with_wrapped_values", with_wrapped_values);
+  define(m, "with_dim_mapped", with_dim_mapped);
+  define(m, "with_dim_unmapped", with_dim_unmapped);
+  m.def("serve_transforms", [](bool serves) { serves_transforms = serves; });
   m.def("assign", torch::wrap_pybind_function(assign_at));
   m.def("catch_ragged_arguments", catch_ragged_arguments);
   m.def("catch_ragged_slices", catch_ragged_slices);

@@ -1,6 +1,7 @@
 #include "python/scope.h"
 
 #include "ops/aten/engine/align.h"
+#include "ops/aten/scope/hidden.h"
 #include "ops/aten/scope/run.h"
 #include "python/guarded.h"
 
@@ -182,6 +183,16 @@ Tensor show(const Tensor& x) {
   return is_jagged(x) ? with_real_batch(x, 0) : x;
 }
 
+// The code's own op, whose new dim is declared to be the batch of one.
+Tensor with_batch_in_front(const Tensor& x) {
+  Tensor result = x.unsqueeze(0);
+  if (Scope* scope = Scope::watching()) {
+    const Unwatched own_work;
+    scope->set_place_of_batch(result, 0);
+  }
+  return result;
+}
+
 template <class Result, class... Arguments, class Method>
 auto on_run(Method method) {
   return [method](PythonRun& run, Arguments... arguments) -> Result {
@@ -208,6 +219,7 @@ void define_scope(py::module_& module) {
            })
       .def("__enter__", on_run<void>(&Run::enter))
       .def("__exit__", [](PythonRun& run, py::handle, py::handle, py::handle) { run.exit(); })
+      .def("map", &Run::map)
       .def("take", on_run<Tensor, In, Place, bool>(&Run::take))
       .def("share", on_run<void, In>(&Run::share))
       .def("resolve", on_run<Tensor, In>(&Run::resolve))
@@ -235,6 +247,8 @@ void define_scope(py::module_& module) {
   module.def("end_traced_run", end_traced_run);
   module.def("is_in_scope", [] { return Scope::current() != nullptr; });
   module.def("is_of_a_scope", [](In x) { return is_jagged(x) && impl_of(x).scope() != nullptr; });
+  module.def("with_batch_in_front", torch::wrap_pybind_function(with_batch_in_front));
+  define(module, "for_each_sequence", hidden);
   define(module, "split_by", split_by);
   define(module, "refuse", refuse);
   define(module, "hide", hide);

@@ -36,6 +36,7 @@ from ._tensor.convert import (
 from ._tensor.lists import pack, unpack
 from ._tensor.recurrence import recurrence
 from ._tensor.reductions import amax, amin, argmax, argmin
+from ._tensor.search import farthest, maxsim, nearest
 from ._tensor.tensor import JaggedTensor
 from ._tensor.warnings import FallbackWarning
 from .data.collate import collate
@@ -58,6 +59,7 @@ __all__ = [
     "disable",
     "distributed",
     "enable",
+    "farthest",
     "freeze",
     "from_arrow",
     "from_batch_index",
@@ -68,6 +70,8 @@ __all__ = [
     "from_padded",
     "from_torchrec",
     "load_safetensors",
+    "maxsim",
+    "nearest",
     "pack",
     "recurrence",
     "save_safetensors",

@@ -14,17 +14,19 @@ struct Known final : c10::BackendMeta {
 };
 
 const Known* known_of(const Tensor& vector) {
-  return dynamic_cast<const Known*>(vector.unsafeGetTensorImpl()->get_backend_meta());
+  return dynamic_cast<const Known*>(
+      without_derivatives(vector).unsafeGetTensorImpl()->get_backend_meta());
 }
 
 Tensor read(const Tensor& vector) {
   const bool ready = vector.is_cpu() && vector.scalar_type() == at::kLong && vector.is_contiguous();
-  return ready ? vector : vector.to(at::kCPU, at::kLong).contiguous();
+  return layout_vector(ready ? vector : vector.to(at::kCPU, at::kLong).contiguous());
 }
 
 } // namespace
 
-Tensor owned(const Tensor& vector) {
+Tensor owned(const Tensor& given) {
+  const Tensor& vector = layout_vector(given);
   if (!vector.defined() || is_opaque(vector) || is_owned(vector)) {
     return vector;
   }

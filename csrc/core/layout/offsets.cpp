@@ -8,7 +8,6 @@ void check_index_vector(std::string_view op, std::string_view name, const Tensor
                         at::Device device) {
   TORCH_CHECK(vector.layout() == at::kStrided && !vector.is_nested(), op, ": ", name,
               " must be a dense tensor, but got layout ", vector.layout());
-  refuse_wrapper(op, vector);
   TORCH_CHECK(vector.dim() == 1, op, ": ", name, " must have 1 dim, but got shape ",
               vector.sym_sizes());
   const at::ScalarType dtype = vector.scalar_type();
@@ -26,7 +25,7 @@ void check_offsets_form(std::string_view op, const Tensor& offsets, at::Device d
 
 bool is_host_vector(const Tensor& vector) {
   return !is_opaque(vector) && vector.is_cpu() && vector.scalar_type() == at::kLong &&
-         vector.is_contiguous() && !is_watched();
+         !is_mapped(without_derivatives(vector)) && vector.is_contiguous() && !is_watched();
 }
 
 Tensor new_host_vector(int64_t size) {
@@ -34,7 +33,8 @@ Tensor new_host_vector(int64_t size) {
 }
 
 std::span<const int64_t> numbers(const Tensor& host_vector) {
-  return {host_vector.const_data_ptr<int64_t>(), static_cast<size_t>(host_vector.numel())};
+  return {layout_vector(host_vector).const_data_ptr<int64_t>(),
+          static_cast<size_t>(host_vector.numel())};
 }
 
 void check_ascending(std::string_view op, std::span<const int64_t> offsets, int64_t rows) {

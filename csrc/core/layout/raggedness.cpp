@@ -6,7 +6,8 @@ namespace jagged {
 namespace {
 
 // What a raggedness keeps may later be saved for backward, which inference tensors cannot be.
-Tensor lasting(Tensor tensor) {
+Tensor lasting(const Tensor& given) {
+  const Tensor& tensor = layout_vector(given);
   if (!tensor.defined() || !tensor.is_inference() || is_opaque(tensor)) {
     return tensor;
   }
@@ -18,8 +19,8 @@ Tensor lasting(Tensor tensor) {
 
 Raggedness::Raggedness(Tensor offsets, Tensor lengths, std::optional<SymInt> rows, Tensor identity,
                        bool is_slice)
-    : offsets_(owned(lasting(std::move(offsets)))),
-      stated_lengths_(owned(lasting(std::move(lengths)))),
+    : offsets_(owned(lasting(offsets))),
+      stated_lengths_(owned(lasting(lengths))),
       identity_(std::move(identity)),
       opaque_(is_opaque(offsets_)),
       is_slice_(is_slice) {

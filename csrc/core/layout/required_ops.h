@@ -33,4 +33,10 @@ inline constinit const Primitive<Tensor(In values, In starts, In offsets, SymInt
                                         const at::Scalar& fill, bool ordered)>
     put_ranges{"_put_ranges"};
 
+// The cells of matrices that lie row by row, now column by column. The offsets divide all the rows
+// and all the columns. It is only for the CPU.
+inline constinit const Primitive<Tensor(In values, In a_offsets, In b_offsets, SymInt a_rows,
+                                        SymInt b_rows)>
+    transposed_cells{"_transposed_cells"};
+
 } // namespace jagged::prim

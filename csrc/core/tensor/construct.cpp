@@ -12,8 +12,6 @@ void check_values(const char* op, const Tensor& values, int64_t dim) {
               ": the values must be a plain dense tensor, but got a ", values.toString());
   TORCH_CHECK(dim >= 1 && dim <= values.dim(), op, ": the ragged dim must be from 1 to ",
               values.dim(), " for values of shape ", values.sym_sizes(), ", but got ", dim);
-  refuse_transform(op, c10::DispatchKey::FuncTorchDynamicLayerBackMode);
-  refuse_tangent(op, values);
 }
 
 // Offsets and lengths may stay on the host when the values are on a device.

@@ -15,30 +15,27 @@ c10::DispatchKeySet keys_for(const Tensor& values) {
 
 } // namespace
 
-void refuse_transform(std::string_view op, c10::DispatchKey layer) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!c10::impl::tls_is_dispatch_key_included(layer), op,
-                              ": torch.func transforms are not supported with jagged tensors");
-}
-
 JaggedImpl::JaggedImpl(Tensor values, Structure structure)
     : TensorImpl(keys_for(values), values.dtype(), values.device()),
       values_(std::move(values)),
       structure_(std::move(structure)) {
   set_custom_sizes_strides(SizesStridesPolicy::CustomSizes);
   set_custom_layout(true);
-  storage_ = values_.unsafeGetTensorImpl()->unsafe_storage();
+  storage_ = storage_beneath(values_);
   if (!is_inference()) {
     set_version_counter(values_.unsafeGetTensorImpl()->version_counter());
   }
 }
 
 Tensor JaggedImpl::make(Tensor values, Structure structure) {
-  refuse_wrapper("making a jagged tensor", values);
+  TORCH_CHECK_NOT_IMPLEMENTED(!is_wrapper(values) || !is_opaque(innermost(values)),
+                              "torch.func cannot be traced on jagged tensors");
   TORCH_CHECK_NOT_IMPLEMENTED(
       !structure.has_levels() || structure.are_levels_in_order(),
       "a list of lists must have its batch in dim 0, and each level before the lists that it "
       "holds. To work on each inner list, use x.flatten(0, 1)");
   if (values.key_set().has(kRuleKey)) {
+    values = is_mapped(values) ? unmarked_alias(values) : std::move(values);
     set_marks(values, {});
   }
   // The constructor adds the autograd keys by the thread's mode, but they must follow the values.
@@ -81,8 +78,11 @@ const Tensor& JaggedImpl::result() const {
 }
 
 Tensor JaggedImpl::detached(const c10::VariableVersion& version) const {
-  Tensor copy = make(Tensor(values_.unsafeGetTensorImpl()->shallow_copy_and_detach(version, true)),
-                     structure_);
+  Tensor copy =
+      make(is_mapped(values_)
+               ? values_
+               : Tensor(values_.unsafeGetTensorImpl()->shallow_copy_and_detach(version, true)),
+           structure_);
   impl_of(copy).set_origin(origin_);
   impl_of(copy).set_scope(scope_);
   impl_of(copy).set_open_size(open_size_);
@@ -121,6 +121,8 @@ c10::intrusive_ptr<c10::TensorImpl> JaggedImpl::shallow_copy_and_detach(
 void JaggedImpl::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& other) {
   const Tensor given = current(Tensor(other));
   const JaggedImpl& source = impl_of(given);
+  TORCH_CHECK(!is_wrapper(values_) && !is_wrapper(source.values_),
+              "cannot set the data of a tensor inside a torch.func transform");
   for (const GuessPtr& guess : {std::exchange(guess_, nullptr), source.guess_}) {
     if (guess) {
       guess->settle();
@@ -157,8 +159,11 @@ at::Layout JaggedImpl::layout_custom() const {
 }
 
 SymIntArrayRef JaggedImpl::sym_sizes_custom() const {
-  // A transform asks this of every tensor that it meets, before it applies dense rules to it.
-  refuse_transform("size", c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+  // A transform asks this of a tensor before it wraps it, and would then apply dense rules to it.
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !is_in_transform() || (serves_transforms && !structure_.raggedness->opaque()),
+      serves_transforms ? "torch.func cannot be traced on jagged tensors"
+                        : "torch.func needs torch_jagged.enable() for jagged tensors");
   if (is_left_over()) {
     return result().sym_sizes();
   }

@@ -26,7 +26,7 @@ struct Guess {
 using GuessPtr = std::shared_ptr<Guess>;
 
 // A jagged tensor. It is the autograd variable; its values are plain data, with which it shares its
-// storage and version counter.
+// storage and version counter. Under torch.func it is the variable of its values' outermost level.
 class JaggedImpl final : public c10::TensorImpl {
  public:
   // `values` must be a tensor that nobody else holds, with no autograd history.
@@ -98,9 +98,6 @@ inline int64_t rank_for(at::MemoryFormat format) {
          : format == at::MemoryFormat::ChannelsLast3d ? 5
                                                       : 0;
 }
-
-// Raises if called inside a torch.func transform, which is detected by the dispatch key `layer`.
-void refuse_transform(std::string_view op, c10::DispatchKey layer);
 
 inline bool is_jagged(const Tensor& tensor) {
   return tensor.defined() && tensor.key_set().has(kJaggedKey);

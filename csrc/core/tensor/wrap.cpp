@@ -1,5 +1,7 @@
 #include "core/tensor/wrap.h"
 
+#include "core/layout/required_ops.h"
+
 #include <c10/core/StreamGuard.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -66,8 +68,26 @@ struct WrapBackward final : autograd::Node {
   }
 };
 
+bool has_tangent(const Tensor& x) {
+  return x._fw_grad(0).defined();
+}
+
+// A tangent is stored as its primal is, so it crosses with no op. That matters under torch.func,
+// where an op's result would belong to the innermost level, and not to the primal's.
+void pass_tangent(const Tensor& input, const Tensor& output, const Structure& structure) {
+  const Tensor& tangent = input._fw_grad(0);
+  const Tensor own =
+      is_jagged(input) ? unwrap_view(tangent).values : wrap_view({tangent, structure});
+  autograd::AutogradMeta& meta = *autograd::impl::materialize_autograd_meta(output);
+  meta.fw_grad_ = std::make_shared<autograd::ForwardGrad>();
+  meta.fw_grad_->set_value(own, 0);
+}
+
 template <class Backward>
 void record(const Tensor& input, const Tensor& output, const Structure& structure) {
+  if (has_tangent(input)) {
+    pass_tangent(input, output, structure);
+  }
   if (records_gradient(input)) {
     const auto node =
         make_node<Backward>(structure, impl_of(is_jagged(input) ? input : output).scope());
@@ -138,6 +158,9 @@ struct WrapReplay final : autograd::ViewFunc {
 Tensor values_view(const Tensor& x, bool exposed) {
   const JaggedImpl& impl = impl_of(x);
   const Structure& structure = impl.structure();
+  if (is_mapped(impl.values())) {
+    return impl.values();
+  }
   bool at_offset = false;
   if (exposed && !is_opaque(impl.values())) {
     at_offset = (x.is_view() ? x._base() : x).storage_offset() != 0;
@@ -159,6 +182,20 @@ Dims ones_among_rows(const Structure& structure) {
   return ones;
 }
 
+// The cells of `from` in the order of `to`, whose sides are these of its own.
+Tensor reordered(const Tensor& cells, const Box& from, const Box& to, at::IntArrayRef order) {
+  if (order.size() == 2 && cells.is_cpu() && !is_opaque(cells) && !is_watched() &&
+      !cells.is_conj() && !cells.is_neg()) {
+    const Raggedness &down = *from.side(0), &across = *from.side(1);
+    return prim::transposed_cells(cells, down.offsets(), across.offsets(), down.row_count(),
+                                  across.row_count());
+  }
+  const std::vector<Tensor> all = from.strides();
+  std::vector<Tensor> strides;
+  std::ranges::transform(order, std::back_inserter(strides), [&](int64_t d) { return all[d]; });
+  return cells.index_select(0, to.places(from.cells()->starts(), strides));
+}
+
 } // namespace
 
 bool records_gradient(const Tensor& tensor) {
@@ -171,10 +208,9 @@ bool has_foreign_history(const Tensor& x) {
   return node != nullptr && typeid(*node) != typeid(WrapBackward);
 }
 
-void refuse_tangent(std::string_view op, const Tensor& tensor) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !autograd::isFwGradDefined(tensor), op,
-      ": forward-mode AD is not supported with jagged tensors. Use reverse mode");
+bool may_be_differentiated(const Tensor& tensor) {
+  return records_gradient(tensor) || has_tangent(tensor) ||
+         is_wrapper(is_jagged(tensor) ? impl_of(tensor).values() : tensor);
 }
 
 Tensor Jagged::cells() const {
@@ -200,14 +236,12 @@ Jagged Jagged::in_order(at::IntArrayRef dims) const {
   }
   const auto sides = at::IntArrayRef(own).slice(structure.outer.size());
   dims = dims.slice(structure.outer.size());
-  const std::vector<Tensor> all_strides = structure.box->strides();
   Dims order;
-  std::vector<Tensor> strides;
   for (const int64_t d : dims) {
-    strides.push_back(all_strides[order.emplace_back(std::ranges::find(sides, d) - sides.begin())]);
+    order.push_back(std::ranges::find(sides, d) - sides.begin());
   }
   const BoxPtr box = structure.box->in_order(order);
-  const Tensor moved = rows().index_select(0, box->places(raggedness().starts(), strides));
+  const Tensor moved = reordered(rows(), *structure.box, *box, order);
   Structure result = Structure::of(box, dims, structure.batch);
   result.outer = structure.outer;
   return {move_dim(moved, 0, dim() - 1).transpose(dim() - 1, dims[0] - 1), std::move(result)};
@@ -230,13 +264,16 @@ Jagged Jagged::with_last(int64_t last) const {
 
 Jagged unwrap(const Tensor& x) {
   const JaggedImpl& impl = impl_of(x);
-  if (impl.structure().raggedness->is_slice()) { // whose gradient stays packed until it is added up
+  // The gradient of a slice stays packed until it is added up.
+  if (impl.structure().raggedness->is_slice() && !is_in_transform() && !has_tangent(x) &&
+      !is_wrapper(impl.values())) {
     Jagged rows = Jagged{impl.values(), impl.structure()}.packed();
     record<UnwrapBackward>(x, rows.values, rows.structure);
     return rows;
   }
-  Jagged result{records_gradient(x) ? impl.values().tensor_data() : impl.values(),
-                impl.structure()};
+  Jagged result{
+      records_gradient(x) || has_tangent(x) ? without_history(impl.values()) : impl.values(),
+      impl.structure()};
   record<UnwrapBackward>(x, result.values, result.structure);
   return result.raggedness().has_holes() ? result.packed() : result;
 }
@@ -244,7 +281,7 @@ Jagged unwrap(const Tensor& x) {
 Tensor wrap(const Jagged& x) {
   const bool plain =
       x.values.unsafeGetTensorImpl()->autograd_meta() == nullptr && x.values.use_count() == 1;
-  Tensor result = JaggedImpl::make(plain ? x.values : x.values.tensor_data(), x.structure);
+  Tensor result = JaggedImpl::make(plain ? x.values : without_history(x.values), x.structure);
   record<WrapBackward>(x.values, result, x.structure);
   return result;
 }
@@ -258,6 +295,9 @@ Tensor exposed_values(const Tensor& x) {
 }
 
 Tensor wrap_view(const Jagged& x) {
+  if (is_mapped(x.values)) {
+    return wrap(x);
+  }
   Tensor result = as_view(x.values, JaggedImpl::make(x.values.tensor_data(), x.structure),
                           std::make_unique<WrapReplay>(x.structure),
                           [](const Tensor& view) { return unwrap_view(view).values; });

@@ -80,7 +80,8 @@ bool records_gradient(const Tensor& tensor);
 // autograd.Function.
 bool has_foreign_history(const Tensor& x);
 
-// Raises if the tensor carries a forward-mode tangent, which would be dropped.
-void refuse_tangent(std::string_view op, const Tensor& tensor);
+// Whether a derivative of an op on this tensor may be taken, in either mode and at any level of
+// torch.func.
+bool may_be_differentiated(const Tensor& tensor);
 
 } // namespace jagged

@@ -1,7 +1,7 @@
 // Working with sizes and tensors that may be symbolic, under torch.compile or torch.export.
 #pragma once
 
-#include "core/torch.h"
+#include "core/tracing/transforms.h"
 
 namespace jagged {
 
@@ -10,16 +10,6 @@ inline bool is_opaque(const Tensor& tensor) {
   constexpr c10::DispatchKeySet kWrappers(
       {c10::DispatchKey::Python, c10::DispatchKey::Functionalize});
   return tensor.key_set().has_any(kWrappers) || tensor.is_meta();
-}
-
-// Raises for a tensor of vmap or another torch.func transform, which has no memory of its own.
-inline void refuse_wrapper(std::string_view op, const Tensor& tensor) {
-  constexpr c10::DispatchKeySet kTransforms({c10::DispatchKey::Batched,
-                                             c10::DispatchKey::FuncTorchBatched,
-                                             c10::DispatchKey::FuncTorchGradWrapper});
-  TORCH_CHECK_NOT_IMPLEMENTED(!tensor.key_set().has_any(kTransforms), op,
-                              ": vmap, is_grads_batched and other torch.func transforms are not "
-                              "supported with jagged tensors");
 }
 
 // Whether a equals b. It is false if that depends on data that a tracer does not have.

@@ -85,11 +85,13 @@ std::vector<Definition> broadcast_primitives() {
   const char* signature = "(Tensor values, Tensor dense, Tensor offsets) -> Tensor";
   return {
       define(prim::broadcast, "(Tensor dense, Tensor offsets, SymInt rows) -> Tensor", broadcast,
-             {broadcast_derivative}),
-      define(prim::add, signature, combine<Arithmetic::Add>, {add_derivative}),
-      define(prim::sub, signature, combine<Arithmetic::Sub>, {sub_derivative}),
-      define(prim::mul, signature, combine<Arithmetic::Mul>, {mul_derivative, Keep::Inputs}),
-      define(prim::div, signature, combine<Arithmetic::Div>, {div_derivative, Keep::Inputs}),
+             {broadcast_derivative}, Trait::ByColumns),
+      define(prim::add, signature, combine<Arithmetic::Add>, {add_derivative}, Trait::ByColumns),
+      define(prim::sub, signature, combine<Arithmetic::Sub>, {sub_derivative}, Trait::ByColumns),
+      define(prim::mul, signature, combine<Arithmetic::Mul>, {mul_derivative, Keep::Inputs},
+             Trait::ByColumns),
+      define(prim::div, signature, combine<Arithmetic::Div>, {div_derivative, Keep::Inputs},
+             Trait::ByColumns),
   };
 }
 

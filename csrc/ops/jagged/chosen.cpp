@@ -42,11 +42,21 @@ Chosen on_cpu(std::span<const uint8_t> mask, std::span<const int64_t> offsets) {
     auto bound = std::ranges::lower_bound(offsets, begin * kBlock);
     for (int64_t b = begin; b < end; ++b) {
       const auto own = part(b);
+      // In a sparse block that no sequence begins in, most runs of eight can be skipped.
+      const bool skips = before[b + 1] - before[b] < kBlock / 64 &&
+                         (bound == offsets.end() || *bound >= (b + 1) * kBlock);
       size_t count = 0;
-      for (size_t i = 0; i < own.size(); ++i) {
-        ranks[i] = count;
-        found[count] = i;
-        count += own[i] != 0 ? 1 : 0;
+      for (size_t run = 0; run < own.size(); run += 8) {
+        const size_t stop = std::min(run + 8, own.size());
+        uint64_t bytes = 1;
+        if (skips && stop == run + 8) {
+          std::memcpy(&bytes, &own[run], 8);
+        }
+        for (size_t i = run; bytes != 0 && i < stop; ++i) {
+          ranks[i] = count;
+          found[count] = i;
+          count += own[i] != 0 ? 1 : 0;
+        }
       }
       ranks[own.size()] = count;
       std::transform(found.begin(), found.begin() + (before[b + 1] - before[b]),

@@ -212,7 +212,8 @@ Tensor frozen_linear(const Tensor& x, const Tensor& weight, const OptionalTensor
                   x.sym_size(-1) == weight.sym_size(-1),
               kOp, ": this layer takes ", weight.sym_size(-1), " features, but got shape ",
               x.sym_sizes());
-  refuse_tangent(kOp, x);
+  TORCH_CHECK_NOT_IMPLEMENTED(!x._fw_grad(0).defined(), kOp,
+                              ": a frozen layer has no forward-mode derivative");
   const Jagged input = jagged ? unwrap(x) : Jagged{x};
   const Tensor result =
       kPackedLinear(input.values, weight, Optionals{bias}, type.value_or(weight.scalar_type()),

@@ -9,12 +9,15 @@
 #include "ops/jagged/define.h"
 #include "ops/jagged/frozen.h"
 #include "ops/jagged/linear.h"
+#include "ops/jagged/mapping.h"
 #include "ops/jagged/matmul.h"
 #include "ops/jagged/norm.h"
 #include "ops/jagged/order.h"
+#include "ops/jagged/pairs.h"
 #include "ops/jagged/ranges.h"
 #include "ops/jagged/reduce.h"
 #include "ops/jagged/scan.h"
+#include "ops/jagged/search/search.h"
 #include "ops/jagged/softmax.h"
 
 namespace jagged {
@@ -26,7 +29,8 @@ std::vector<Definition> all_primitives() {
        {attention_primitives, broadcast_primitives, checks_primitives, chosen_primitives,
         convolution_primitives, frozen_primitives, linear_primitives, matmul_primitives,
         norm_primitives, order_primitives, ranges_primitives, reduce_primitives, scan_primitives,
-        softmax_primitives}) {
+        softmax_primitives, pairs_primitives, nearest_primitives, farthest_primitives,
+        maxsim_primitives}) {
     std::ranges::move(family(), std::back_inserter(all));
   }
   return all;
@@ -57,6 +61,12 @@ TORCH_LIBRARY_IMPL(jagged, Meta, m) {
 // Any device that registers no kernels of its own.
 TORCH_LIBRARY_IMPL(jagged, CompositeExplicitAutograd, m) {
   register_primitives(m, {});
+}
+
+TORCH_LIBRARY_IMPL(jagged, FuncTorchBatched, m) {
+  for (const Definition& primitive : all_primitives()) {
+    m.impl(primitive.op->name(), vmap_kernel(primitive.trait == Trait::ByColumns));
+  }
 }
 
 TORCH_LIBRARY_IMPL(jagged, Autograd, m) {

@@ -3,6 +3,7 @@
 #include "core/layout/per_stream.h"
 #include "ops/jagged/aten_eligibility.h"
 #include "ops/jagged/define.h"
+#include "ops/jagged/recycling.h"
 #include "ops/jagged/sequences.h"
 
 #include <ATen/record_function.h>
@@ -201,7 +202,7 @@ Tensor pair_matmul(const Backend& backend, const Tensor& a, const Tensor& b,
               a.sym_sizes());
   check_matches(kOp, "b", b, {b.sym_size(0), a.sym_size(1), a.sym_size(2)}, a);
   const Tensor offsets = down.pair_offsets(across, cells);
-  Tensor out = at::empty_symint({a.sym_size(1), cells}, a.options());
+  Tensor out = new_recycled(a, {a.sym_size(1), cells});
   if (is_complete(out)) {
     return out;
   }

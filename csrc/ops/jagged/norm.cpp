@@ -79,8 +79,8 @@ Tensor backward(const Backend& backend, const Tensor& grad, const Tensor& values
 template <bool kCentred>
 Gradients derivative(const Recorded& r) {
   const double eps = r.arguments[2].toDouble();
-  return {at::GradMode::is_enabled() ? Unfused(r[0], r[1], eps, kCentred).backward(r.grad)
-                                     : prim::norm_backward(r.grad, r[0], r[1], eps, kCentred)};
+  return {r.is_differentiated ? Unfused(r[0], r[1], eps, kCentred).backward(r.grad)
+                              : prim::norm_backward(r.grad, r[0], r[1], eps, kCentred)};
 }
 
 } // namespace

@@ -82,11 +82,11 @@ Tensor running_extreme(const Backend& backend, const Tensor& values, const Tenso
 std::vector<Definition> order_primitives() {
   return {
       define(prim::argsort, "(Tensor values, Tensor offsets, bool descending=False) -> Tensor",
-             argsort),
+             argsort, {}, Trait::ByColumns),
       define(prim::argtopk, "(Tensor values, Tensor offsets, SymInt k, bool largest) -> Tensor",
-             argtopk),
+             argtopk, {}, Trait::ByColumns),
       define(prim::running_extreme, "(Tensor values, Tensor offsets, bool largest) -> Tensor",
-             running_extreme),
+             running_extreme, {}, Trait::ByColumns),
   };
 }
 

@@ -180,12 +180,13 @@ std::vector<Definition> ranges_primitives() {
       define(prim::take_ranges,
              "(Tensor source, Tensor starts, Tensor offsets, SymInt rows, bool ordered=False) -> "
              "Tensor",
-             take_ranges, {take_derivative}),
+             take_ranges, {take_derivative}, Trait::ByColumns),
       define(prim::put_ranges,
              "(Tensor values, Tensor starts, Tensor offsets, SymInt rows, Scalar fill, bool "
              "ordered=False) -> Tensor",
-             put_ranges, {put_derivative}),
-      define(prim::cat, "(Tensor[] values, Tensor[] offsets) -> Tensor", cat, {cat_derivative}),
+             put_ranges, {put_derivative}, Trait::ByColumns),
+      define(prim::cat, "(Tensor[] values, Tensor[] offsets) -> Tensor", cat, {cat_derivative},
+             Trait::ByColumns),
   };
 }
 

@@ -127,13 +127,16 @@ Gradients extreme_derivative(const Recorded& r) {
 std::vector<Definition> reduce_primitives() {
   const char* signature = "(Tensor values, Tensor offsets, Scalar? fill=None) -> Tensor";
   return {
-      define(prim::sum, signature, reduce_as<kSum>, {sum_derivative}),
-      define(prim::mean, signature, reduce_as<kMean>, {mean_derivative}),
-      define(prim::prod, signature, reduce_as<kProd>, {prod_derivative, Keep::Inputs}),
-      define(prim::amax, signature, reduce_as<kMax>, {extreme_derivative, Keep::Both}),
-      define(prim::amin, signature, reduce_as<kMin>, {extreme_derivative, Keep::Both}),
-      define(prim::argmax, signature, reduce_as<kArgMax>),
-      define(prim::argmin, signature, reduce_as<kArgMin>),
+      define(prim::sum, signature, reduce_as<kSum>, {sum_derivative}, Trait::ByColumns),
+      define(prim::mean, signature, reduce_as<kMean>, {mean_derivative}, Trait::ByColumns),
+      define(prim::prod, signature, reduce_as<kProd>, {prod_derivative, Keep::Inputs},
+             Trait::ByColumns),
+      define(prim::amax, signature, reduce_as<kMax>, {extreme_derivative, Keep::Both},
+             Trait::ByColumns),
+      define(prim::amin, signature, reduce_as<kMin>, {extreme_derivative, Keep::Both},
+             Trait::ByColumns),
+      define(prim::argmax, signature, reduce_as<kArgMax>, {}, Trait::ByColumns),
+      define(prim::argmin, signature, reduce_as<kArgMin>, {}, Trait::ByColumns),
   };
 }
 

@@ -131,10 +131,11 @@ Gradients logcumsumexp_derivative(const Recorded& r) {
 std::vector<Definition> scan_primitives() {
   const char* signature = "(Tensor values, Tensor offsets) -> Tensor";
   return {
-      define(prim::cumsum, signature, scan<Scan::Sum>, {cumsum_derivative}),
-      define(prim::cumprod, signature, scan<Scan::Prod>, {cumprod_derivative, Keep::Both}),
+      define(prim::cumsum, signature, scan<Scan::Sum>, {cumsum_derivative}, Trait::ByColumns),
+      define(prim::cumprod, signature, scan<Scan::Prod>, {cumprod_derivative, Keep::Both},
+             Trait::ByColumns),
       define(prim::logcumsumexp, signature, scan<Scan::LogSumExp>,
-             {logcumsumexp_derivative, Keep::Both}),
+             {logcumsumexp_derivative, Keep::Both}, Trait::ByColumns),
       define(prim::general_recurrence,
              "(Tensor a, Tensor b, Tensor offsets, bool transposed, bool reverse=False) -> Tensor",
              general_recurrence, {recurrence_derivative, Keep::Both}),

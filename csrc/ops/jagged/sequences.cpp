@@ -34,7 +34,7 @@ Sequences::Sequences(const Backend& backend, std::string_view op, const Tensor& 
   }
   const int64_t bound = max_seqlen.value_or(rows).expect_int();
   TORCH_CHECK(!max_seqlen || bound >= 0, op, ": max_seqlen must not be negative, but got ", bound);
-  offsets_ = cast(offsets, at::kLong).contiguous();
+  offsets_ = layout_vector(cast(offsets, at::kLong).contiguous());
   rows_ = {offsets_.const_data_ptr<int64_t>(), offsets.size(0) - 1, 1, {}, rows.expect_int(),
            std::min(rows.expect_int(), bound)};
   const kernels::DeviceKernels* device = backend.device;
@@ -137,7 +137,6 @@ void check_dense(std::string_view op, std::string_view name, const Tensor& tenso
   TORCH_CHECK(tensor.defined(), op, ": ", name, " must be a tensor, but got None");
   TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(), op,
               ": ", name, " must be a plain dense tensor, but got a ", tensor.toString());
-  refuse_wrapper(op, tensor);
   TORCH_CHECK(tensor.dim() >= least_rank, op, ": ", name, " must have at least ", least_rank,
               " dims, but got shape ", tensor.sym_sizes());
 }

@@ -56,8 +56,8 @@ Tensor backward(const Backend& backend, const Tensor& grad, const Tensor& output
 
 template <bool kLog>
 Gradients derivative(const Recorded& r) {
-  return {at::GradMode::is_enabled() ? unfused_backward(r.grad, r.results[0], r[1], kLog)
-                                     : prim::softmax_backward(r.grad, r.results[0], r[1], kLog)};
+  return {r.is_differentiated ? unfused_backward(r.grad, r.results[0], r[1], kLog)
+                              : prim::softmax_backward(r.grad, r.results[0], r[1], kLog)};
 }
 
 } // namespace
@@ -65,10 +65,13 @@ Gradients derivative(const Recorded& r) {
 std::vector<Definition> softmax_primitives() {
   const char* signature = "(Tensor values, Tensor offsets) -> Tensor";
   return {
-      define(prim::softmax, signature, softmax<false>, {derivative<false>, Keep::Results}),
-      define(prim::log_softmax, signature, softmax<true>, {derivative<true>, Keep::Results}),
+      define(prim::softmax, signature, softmax<false>, {derivative<false>, Keep::Results},
+             Trait::ByColumns),
+      define(prim::log_softmax, signature, softmax<true>, {derivative<true>, Keep::Results},
+             Trait::ByColumns),
       define(prim::softmax_backward,
-             "(Tensor grad, Tensor output, Tensor offsets, bool log) -> Tensor", backward),
+             "(Tensor grad, Tensor output, Tensor offsets, bool log) -> Tensor", backward, {},
+             Trait::ByColumns),
   };
 }
 

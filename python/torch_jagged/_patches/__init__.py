@@ -5,6 +5,7 @@ Private parts of torch, and why no supported way exists:
 """
 
 import functools
+import importlib
 import inspect
 import os
 import sys
@@ -24,6 +25,7 @@ from .table import Patch
 
 _lock = threading.Lock()
 _originals: dict[FunctionType, CodeType] = {}
+_rebound: list[tuple[dict[str, Any], str, Any]] = []
 _catches_sizes = False
 
 
@@ -67,6 +69,18 @@ def _apply(prepared: dict[FunctionType, CodeType]) -> None:
         function.__code__ = code
 
 
+# One object for each, as in `_patched`.
+_bound = functools.cache(functools.partial)
+
+
+def _rebind() -> None:
+    for path, name, replacement in table.REBINDINGS:
+        names = vars(importlib.import_module(path))
+        _rebound.append((names, name, names[name]))
+        names[name] = _bound(replacement, names[name])
+    _C.serve_transforms(True)
+
+
 def _apply_late(module: str) -> None:
     with _lock:
         if _originals:
@@ -85,6 +99,10 @@ def _restore() -> None:
     while _originals:
         function, code = _originals.popitem()
         function.__code__ = code
+    _C.serve_transforms(False)
+    while _rebound:
+        names, name, original = _rebound.pop()
+        names[name] = original
     release_sizes()
 
 
@@ -122,6 +140,7 @@ def enable() -> None:
         prepared = dict(map(_prepare, filter(_is_due, table.PATCHES)))
         try:
             _apply(prepared)
+            _rebind()
             for hook in _imports:
                 hook.start()
             catch_sizes()

@@ -1,7 +1,7 @@
 """Everything that `enable()` changes in torch, and why no supported hook serves.
 
 Every function keeps its identity. A Python function gets other code, and a built-in one gets a C
-function that is tried first.
+function that is tried first. Only inside torch.func do private names get other functions.
 
 Private parts of torch, and why no supported way exists:
 - The owners of the built-in functions, in `torch._C`: a public name may be a wrapper.
@@ -16,7 +16,7 @@ import torch
 
 from .._tensor.size import RaggedSize
 from .._tensor.tensor import JaggedTensor
-from . import constructors, functional, masked, multihead, packed_sequence
+from . import constructors, functional, masked, multihead, packed_sequence, transforms
 
 # The replacements that a higher layer provides, by the name of the function that they replace.
 provided: dict[str, Callable[..., Any]] = {}
@@ -44,6 +44,14 @@ class Patch(NamedTuple):
         if last[0].isupper():
             return getattr(importlib.import_module(module), last)
         return importlib.import_module(self.path)
+
+
+class Rebinding(NamedTuple):
+    """The module's global `name` becomes `replacement`, which gets the original first."""
+
+    path: str
+    name: str
+    replacement: Callable[..., Any]
 
 
 def _provided(name: str) -> Callable[..., Any]:
@@ -92,6 +100,7 @@ _SLOW_HOOK = (
     "cannot be on for one function alone, and would cost every op a Python call"
 )
 _NO_TENSOR = "it gets ragged sizes and no tensor, and calls no hook for those"
+_ANY_RESULT = "it indexes tensors by their sizes, calls no hook, and any result may be jagged"
 _NO_KERNEL = "torch has no CPU kernel for it, and checks the device before it calls the op"
 
 _constructor = functools.partial(Patch, reason=_ONE_CLASS)
@@ -123,6 +132,10 @@ PATCHES = [
           f"hasattr(sequence.batch_sizes, {packed_sequence.MARK!r})", _NO_HOOK),
     Patch("torch.testing._comparison.TensorLikePair", "_compare_values", functional.compare_values,
           _any_native("actual", "expected"), _NO_HOOK),
+    Patch("torch.autograd", "_calculate_shape", transforms.shapes_of_batched_gradient,
+          f"is_grads_batched and {_any_native('output')}", _NO_HOOK),
+    *(Patch("torch.autograd.gradcheck", name, transforms.check_on_values, "True", _ANY_RESULT)
+      for name in ("gradcheck", "gradgradcheck")),
     *(Patch("torch.masked", name, masked.call, _any_native("input", optional=("mask",)), _NO_HOOK)
       for name in masked.NAMES),
     Patch("torch.nn.attention.bias", "causal_lower_right", functional.causal_lower_right,
@@ -139,6 +152,25 @@ PATCHES = [
           "query.is_cpu", _NO_KERNEL),
 ]
 # fmt: on
+
+# torch.func wraps its tensors in built-in functions that call no hook, and has no way to learn of
+# another kind of tensor.
+_REVERSE, _MAPPING = "torch._functorch.eager_transforms", "torch._functorch.vmap"
+_FUNCTIONS = "torch._functorch.autograd_function"
+REBINDINGS = [
+    *(
+        Rebinding(path, name, transforms.change_level)
+        for path in (_REVERSE, _FUNCTIONS)
+        for name in ("_wrap_for_grad", "_unwrap_for_grad")
+    ),
+    Rebinding(_REVERSE, "grad_and_value_impl", transforms.grad),
+    Rebinding(_REVERSE, "_vjp_with_argnums", transforms.vjp),
+    Rebinding(_MAPPING, "_flat_vmap", _provided("vmap")),
+    Rebinding(_MAPPING, "_add_batch_dim", transforms.add_batch_dim),
+    Rebinding(_MAPPING, "_remove_batch_dim", transforms.remove_batch_dim),
+    Rebinding(_FUNCTIONS, "_add_batch_dim", transforms.add_batch_dim),
+    Rebinding(_FUNCTIONS, "unwrap_batched", transforms.unwrap_batched),
+]
 
 
 def _built_in(owner: Any, names: str) -> list[object]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from .. import _C
 from .._tensor.tracing import recording
+from . import mapping  # noqa: F401  (provides vmap)
 from .arguments import Arguments, Naming
 from .call import Call, Refusals
 from .modules import StandIn

@@ -3,7 +3,7 @@
 import functools
 import re
 import reprlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 
 from .._tensor.empties import match_empty
 from .._tensor.lists import join
-from .._tensor.nesting import from_nested
+from .._tensor.nesting import check_levels, from_nested
 from .._tensor.records import fields_of, rebuild
 from ..io.values import as_tensor, refuse_missing
 from .kinds import Kind, has_numeric_dtype, kind_of, kind_of_lists
@@ -48,10 +48,10 @@ def _check(op: str, column: Sequence[Any], expected: str, *kinds: Kind) -> None:
             )
 
 
-def _jagged(op: str, column: Sequence[Any]) -> Tensor:
+def _jagged(op: str, column: Sequence[Any], levels: int) -> Tensor:
     if not all(isinstance(value, list | tuple) for value in column):
         return join(op, match_empty([_tensor(op, value) for value in column]))
-    return from_nested(op, column, functools.partial(_tensor, op))
+    return from_nested(op, column, functools.partial(_tensor, op), levels)
 
 
 def _dense(op: str, column: Sequence[Any]) -> Tensor:
@@ -66,9 +66,10 @@ def _dense(op: str, column: Sequence[Any]) -> Tensor:
 
 
 class _Collation:
-    def __init__(self, named: Names, named_are_jagged: bool) -> None:
+    def __init__(self, named: Names, named_are_jagged: bool, levels: Mapping[str, int]) -> None:
         names = [named] if isinstance(named, str | int) else named
         self.named, self.named_are_jagged = set(map(str, names)), named_are_jagged
+        self.levels = levels
         self.paths: list[str] = []
 
     def kind(self, column: Sequence[Any], first: Any, path: str) -> Kind:
@@ -78,7 +79,7 @@ class _Collation:
             return kind
         if any(kind_of(value) is Kind.ARRAY for value in column):
             return Kind.ARRAY
-        is_named = path in self.named
+        is_named = path in self.named or path in self.levels
         if isinstance(first, tuple) and not (is_named and type(first) is tuple):
             return Kind.RECORD
         kind = kind_of_lists(column)
@@ -105,7 +106,9 @@ class _Collation:
             return default_collate(list(column))
         if kind is Kind.ARRAY:
             _check(op, column, "a sequence", Kind.ARRAY, Kind.LIST)
-            return (_jagged if named == self.named_are_jagged else _dense)(op, column)
+            if named == self.named_are_jagged or path in self.levels:
+                return _jagged(op, column, self.levels.get(path, 1))
+            return _dense(op, column)
         if kind is not Kind.RECORD:
             return list(column)
         fields = fields_of(first) or {}
@@ -126,7 +129,7 @@ class _Collation:
 
 
 def collate(
-    samples: Sequence[Any], *, jagged: Names | None = None, dense: Names | None = None
+    samples: Sequence[Any], *, jagged: Names | None = None, dense: Names | None = None, levels: int | Mapping[str | int, int] | None = None
 ) -> Any:
     """One batch with the structure of a sample, whose tensors, arrays and number lists are jagged.
 
@@ -139,6 +142,8 @@ def collate(
         jagged: The fields to make jagged. All others are stacked. A list of tensors is read as
             separate fields, unless it is named here: then each tensor is a row.
         dense: The fields to stack. All others are jagged.
+        levels: For a field of nested lists, how many levels are ragged even if their lists happen
+            to have one length. It maps names to numbers, or is a number for a sample that is a list.
     """
     if jagged is not None and dense is not None:
         raise ValueError("collate: expected `jagged` or `dense`, got both")
@@ -147,14 +152,17 @@ def collate(
     if len(samples) == 0:
         raise ValueError("collate: expected at least one sample, got none")
     named = jagged if jagged is not None else dense if dense is not None else ()
-    collation = _Collation(named, jagged is not None)
+    by_name = levels if isinstance(levels, Mapping) else {} if levels is None else {"": levels}
+    for count in by_name.values():
+        check_levels("collate", count)
+    collation = _Collation(named, jagged is not None, {str(k): n for k, n in by_name.items()})
     try:
         batch = collation.batch(samples)
     except RecursionError:
         raise ValueError(
             "collate: expected samples of a few levels, but they nest too deep"
         ) from None
-    if unknown := collation.named.difference(collation.paths):
+    if unknown := collation.named.union(collation.levels).difference(collation.paths):
         raise ValueError(
             f"collate: expected names among {collation.paths[1:]}, got {sorted(unknown)}"
         )

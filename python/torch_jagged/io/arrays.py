@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _C
 from .._tensor.empties import match_empty
 from .._tensor.lists import join
-from .._tensor.nesting import from_nested
+from .._tensor.nesting import check_levels, from_nested, is_list
 from .._tensor.validate import assemble, integers, native, optional_module, parts_of
 from .arrow_column import ColumnReader
 from .values import as_tensor, refuse_missing
@@ -23,7 +23,7 @@ class _Uneven(ValueError):
     """Its lists differ in length."""
 
 
-def from_numpy(values: Any, offsets: "NDArray[Any] | None" = None) -> Tensor:
+def from_numpy(values: Any, offsets: "NDArray[Any] | None" = None, *, levels: int = 1) -> Tensor:
     """A jagged tensor from NumPy arrays. A masked value or None raises.
 
     Args:
@@ -31,6 +31,7 @@ def from_numpy(values: Any, offsets: "NDArray[Any] | None" = None) -> Tensor:
             jagged tensor. Without, an array or a list for each sequence, which the result copies.
             Lists may hold arrays or lists of any lengths.
         offsets: Where each sequence starts in `values`, then where the last ends.
+        levels: How many levels of lists are ragged even if they happen to have one length.
     """
     op = "from_numpy"
     numpy = optional_module(op, "numpy", "numpy")
@@ -51,11 +52,18 @@ def from_numpy(values: Any, offsets: "NDArray[Any] | None" = None) -> Tensor:
         edges = integers(op, "offsets", numbers("offsets", offsets))
         is_jagged = isinstance(values, Tensor) and values.is_nested
         return assemble(op, values if is_jagged else numbers("values", values), edges)
+    check_levels(op, levels)
     given = list(values)
+    nested = functools.partial(from_nested, op, given, functools.partial(numbers, "a list"), levels)
     try:
         sequences = match_empty([numbers(f"sequence {i}", item) for i, item in enumerate(given)])
     except _Uneven:
-        return from_nested(op, given, functools.partial(numbers, "an inner list"))
+        return nested()
+    # Unlike an array's dims, the inner lists of a list are a level of their own.
+    has_lists = any(is_list(item) and len(item) and is_list(item[0]) for item in given)
+    differ = len({sequence.shape[1:] for sequence in sequences}) > 1
+    if (levels > 1 and any(map(is_list, given))) or (has_lists and differ):
+        return nested()
     if given and all(isinstance(item, list | tuple) for item in given):
         # Lists declare no dtype, so [[1], [0.5]] is one batch of floats.
         dtypes = (sequence.numpy().dtype for sequence in sequences)
@@ -104,7 +112,8 @@ def to_arrow(x: Tensor) -> Any:
     """A LargeListArray, with a level of lists for each dim. A regular dim has fixed-size ones.
 
     Args:
-        x: A jagged tensor whose ragged dims follow the batch. The array shares its memory where it can.
+        x: A jagged tensor whose ragged dims follow the batch. The array shares its memory where
+            it can.
     """
     arrow = optional_module("to_arrow", "pyarrow", "arrow")
     dims, _, batch = _C.form_of(native("to_arrow", x))

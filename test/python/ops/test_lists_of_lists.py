@@ -235,9 +235,10 @@ def test_other_refusals():
         torch_jagged.batched(torch.sin)(x)
     with pytest.raises(ValueError, match="add up to the 4 rows"):
         torch_jagged.from_lengths(x.values(), [1, 1])
+    for _ in range(30):
+        x = torch_jagged.from_lengths(x, [len(x)])
     with pytest.raises(RuntimeError, match="at most 32 ragged dims"):
-        for _ in range(40):
-            x = torch_jagged.from_lengths(x, [len(x)])
+        torch_jagged.from_lengths(x, [len(x)])
 
 
 def test_pooled_inner_lists_go_back_to_their_documents():

@@ -25,7 +25,7 @@ def heads(x):
 def program_of(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, writes=False):
     weight = torch.randn(9, 6).to(dtype).requires_grad_()
 
-    def program(x, y, z, s, i, c, m):
+    def program(x, y, z, s, i, c, m, weight=weight):
         names = {"torch": torch, "F": F, "h": heads, "sdpa": F.scaled_dot_product_attention}
         names |= {"x": x, "y": y, "z": z, "s": s, "i": i, "c": c, "m": m, "w": weight}
         names |= {"j": x.size(1), "k": z.size(1), "p": x @ z.mT}

@@ -147,7 +147,7 @@ def _draw_lengths(choices, depth):
 
 
 def run_chain(seed):
-    """A chain on the inner lists of a tree, or on any dim of boxes, which may be stored as lists."""
+    """A chain on the inner lists of a tree, or on any dim of boxes, stored as such or as lists."""
     choices = random.Random(seed)
     torch.manual_seed(seed)
     kind, depth = ("tree", "box", "box as lists")[seed % 3], choices.randint(1, 2)

@@ -47,8 +47,6 @@ bool is_plain(const Call& call) {
                 ": a native jagged tensor cannot meet another kind of nested tensor. For "
                 "torch.nested's own jagged tensors, call torch_jagged.enable(). For a strided one, "
                 "call torch.nested.as_nested_tensor(x, layout=torch.jagged)");
-    refuse_wrapper(call.name(), tensor);
-    refuse_tangent(call.name(), tensor);
   });
   return plain && lowest_jagged_rank == highest_rank;
 }
@@ -140,11 +138,10 @@ Results run_fallback(Call& call, const std::optional<std::string>& refusal) {
     }
   }
   const Usage usage = usage_of(call, {});
-  return with_either_reading(call.arguments(), usage,
-                             [op = call.op(), refusal](Stack arguments) {
-                               Call again(op, std::move(arguments));
-                               return fall_back(again, refusal);
-                             });
+  return with_either_reading(call.arguments(), usage, [op = call.op(), refusal](Stack arguments) {
+    Call again(op, std::move(arguments));
+    return fall_back(again, refusal);
+  });
 }
 
 // Without the lengths, a rule may refuse what it would take with them. Dynamo leaves an op that is

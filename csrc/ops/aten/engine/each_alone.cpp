@@ -105,7 +105,7 @@ Results join_outcomes(const Call& call, const SequenceCalls& calls,
     }
     const Tensor result = column(k);
     const bool was_view = std::ranges::any_of(
-        calls.operands(), [&](const auto& operand) { return own.is_alias_of(operand.given); });
+        calls.operands(), [&](const auto& operand) { return shares_memory(own, operand.given); });
     return was_view && is_jagged(result) ? read_only(result, "the fallback") : result;
   });
 }

@@ -239,7 +239,7 @@ class Fallback {
 
   bool aliases_operand(const Tensor& result) const {
     return std::ranges::any_of(calls_.operands(), [&](const Operand& operand) {
-      return is_jagged(operand.given) && result.is_alias_of(operand.pieces[0]);
+      return is_jagged(operand.given) && shares_memory(result, operand.pieces[0]);
     });
   }
 

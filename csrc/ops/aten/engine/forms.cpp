@@ -36,7 +36,7 @@ Results run_form(Call& call, const c10::OperatorHandle& plain) {
     // The plain op may save its input for backward, and that input is about to change.
     bool recording = false;
     computation.for_each_tensor(
-        [&](const Tensor& tensor) { recording = recording || records_gradient(tensor); });
+        [&](const Tensor& tensor) { recording = recording || may_be_differentiated(tensor); });
     computation[0] = recording ? call.tensor().clone() : call.tensor();
   } else {
     targets.assign(inputs_end, all.end());

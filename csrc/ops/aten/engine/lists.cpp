@@ -93,8 +93,8 @@ Results on_rows(Call& call, Level level, const Facts& facts) {
     if (is_jagged(rows) && (returns_view || impl_of(rows).origin())) {
       return batch_as_rows(rows, axis);
     }
-    return new_batch_as_rows(returns_view && rows.is_alias_of(call.tensor()) ? rows.clone() : rows,
-                             axis);
+    return new_batch_as_rows(
+        returns_view && shares_memory(rows, call.tensor()) ? rows.clone() : rows, axis);
   });
   return as_views(std::move(results), call);
 }
@@ -106,7 +106,7 @@ Results as_views(Results results, const Call& call) {
   const Tensor x = call.tensor();
   return std::move(results).map([&, count = size_t{0}](const Tensor& result) mutable {
     const size_t place = count++;
-    if (!is_jagged(result) || impl_of(result).origin() || result.is_alias_of(x)) {
+    if (!is_jagged(result) || impl_of(result).origin() || shares_memory(result, x)) {
       return result;
     }
     Call again = call;

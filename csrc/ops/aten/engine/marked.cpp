@@ -48,11 +48,10 @@ Tensor with_marks_after(const Tensor& result, Call& call, std::span<const Operan
     if (result.is_same(operand.plain)) {
       return operand.given;
     }
-    if (!result.unsafeGetTensorImpl()
-             ->unsafe_storage()) { // a sparse tensor, or one of torch.func's
+    if (!storage_beneath(result)) {
       return result;
     }
-    if (operand.marks.origin && result.is_alias_of(operand.plain)) {
+    if (operand.marks.origin && shares_memory(result, operand.plain)) {
       marks.origin = operand.marks.origin;
     }
     if (operand.marks.flattened && (!marks.flattened || !marks.flattened->is_exact)) {
@@ -129,7 +128,7 @@ Results run_marked(Call& call, c10::function_ref<Results(Call&)> next) {
   for (const Operand& operand : operands | std::views::filter(is_dense_copy)) {
     for (const Operand& other : operands | std::views::filter(is_dense_copy)) {
       TORCH_CHECK(other.marks.origin == operand.marks.origin ||
-                      !original_of(other.given).is_alias_of(original_of(operand.given)),
+                      !shares_memory(original_of(other.given), original_of(operand.given)),
                   call.name(),
                   ": cannot write to two copies of one jagged tensor at once, since one could undo "
                   "the other. Write to them in turn");
@@ -168,7 +167,7 @@ Results with_marks(Results results, const Call& call, const Facts& facts) {
       return result;
     }
     Tensor marked = result;
-    if (!result.is_alias_of(x) &&
+    if (!shares_memory(result, x) &&
         (facts.views_if_dense == nullptr || facts.views_if_dense(x, result))) {
       Call again = call;
       again[0] = IValue();

@@ -106,7 +106,7 @@ std::optional<Results> run_on_stored_values(Call& call, const Facts& facts) {
   for (IValue& result : results) {
     // A total of all rows, and a view that the op does not declare, need the op's rule.
     if (!result.isTensor() || result.toTensor().dim() == 0 ||
-        (result.toTensor().is_alias_of(model) && !result.toTensor().is_same(given))) {
+        (shares_memory(result.toTensor(), model) && !result.toTensor().is_same(given))) {
       return std::nullopt;
     }
     const Structure structure = structure_for(result.toTensor(), packed);

@@ -108,7 +108,7 @@ Dims renumber(Call& call, const Facts& facts, const Alignment& alignment) {
 // What an op returns as a view of `x` must pass writes on to it, also where a rule gave a dense
 // copy.
 Tensor as_view_of(const Tensor& result, const Tensor& x, const std::optional<Call>& call) {
-  if (!is_opaque(impl_of(x).values()) && result.is_alias_of(x)) {
+  if (!is_opaque(impl_of(x).values()) && shares_memory(result, x)) {
     impl_of(result).set_origin(impl_of(x).origin());
     return result;
   }

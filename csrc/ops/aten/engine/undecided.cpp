@@ -172,7 +172,7 @@ void Member::settle() {
 void Member::extend_to(const Tensor& detached) {
   if (const TapePtr open = open_tape(); open && attempt == nullptr) {
     const Computation detach = [](const Stack& arguments) {
-      return Tensor(arguments[0].toTensor().tensor_data());
+      return without_history(arguments[0].toTensor());
     };
     append({detach, {detached}, {}, [&](const Tensor&) { return id; }}, detached, {open});
   }

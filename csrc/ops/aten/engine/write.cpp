@@ -41,8 +41,7 @@ Tensor values_like(const Tensor& x, const Structure& structure) {
 // version counter misses writes through `data`.
 std::atomic<uint32_t>& write_count(const Tensor& x) {
   static std::array<std::atomic<uint32_t>, 1021> counts;
-  const auto address =
-      reinterpret_cast<uintptr_t>(x.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  const auto address = reinterpret_cast<uintptr_t>(storage_beneath(x).unsafeGetStorageImpl());
   return counts[address % counts.size()];
 }
 
@@ -145,7 +144,8 @@ bool holds_same(const Tensor& source, const Selector& select, const Jagged& cont
   const at::NoGradGuard no_grad;
   const Tensor now = values_like(select(source), contents.structure);
   const Tensor& then = contents.values;
-  return now.eq(then).logical_or_(now.ne(now).logical_and_(then.ne(then))).all().item<bool>();
+  const Tensor same = now.eq(then).logical_or(now.ne(now).logical_and(then.ne(then)));
+  return innermost(same).all().item<bool>();
 }
 
 void check_writable(const Origin& origin, const Tensor& target) {
@@ -162,7 +162,7 @@ void check_writable(const Origin& origin, const Tensor& target) {
   TORCH_CHECK_NOT_IMPLEMENTED(same_version || !opaque,
                               "a write to a slice of a jagged tensor that has since changed needs "
                               "the elements, which are unknown while tracing");
-  bool fresh = same_version || !records_gradient(origin.root);
+  bool fresh = same_version || !may_be_differentiated(origin.root);
   for_each_source(origin, [&](const Tensor& source, const Selector& select) {
     fresh = fresh && (opaque || holds_same(source, select, origin.contents));
   });
@@ -228,7 +228,7 @@ void assign(const Tensor& x, const Selector& select, const Tensor& given, bool a
          is_number(value.sym_size(0), 1)) {
     value = value.squeeze(0);
   }
-  if (!accumulate && !is_opaque(impl_of(x).values()) && selected.is_alias_of(x) &&
+  if (!accumulate && !is_opaque(impl_of(x).values()) && shares_memory(selected, x) &&
       (is_jagged(selected) || !impl_of(x).origin())) {
     ++write_count(x);
     selected.copy_(value);
@@ -272,7 +272,7 @@ Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select, Pu
   }
   auto origin = std::make_shared<Origin>();
   origin->contents = is_jagged(copy) ? Jagged{impl_of(copy).values(), structure_of(copy)}
-                                     : Jagged{copy.tensor_data(), {}};
+                                     : Jagged{without_history(copy), {}};
   origin->dense = is_jagged(copy) ? Tensor() : copy;
   origin->variable = decltype(origin->variable)(copy.getIntrusivePtr());
   origin->path = std::make_shared<Path>(std::move(select), outer, outer ? outer->path : nullptr);
@@ -310,7 +310,7 @@ void bring_up_to_date(const Tensor& x) {
   for_each_source(*origin, [&](const Tensor& source, const Selector& select) {
     if (source.is_same(origin->root)) {
       const Tensor now = values_like(select(source), origin->contents.structure);
-      if (has_new_version && records_gradient(now)) {
+      if (has_new_version && may_be_differentiated(now)) {
         write_here(origin->whole(), [&](const Jagged& rows) { rows.values.copy_(now); });
       } else if (is_opaque(memory) || !memory.equal(now)) {
         (has_new_version ? memory : memory.variable_data()).copy_(now);
@@ -334,7 +334,7 @@ Tensor original_of(const Tensor& x) {
 
 bool is_up_to_date(const Tensor& copy) {
   const Origin& origin = *impl_of(copy).origin();
-  bool same = origin.read_only_maker == nullptr && !records_gradient(origin.root);
+  bool same = origin.read_only_maker == nullptr && !may_be_differentiated(origin.root);
   for_each_source(origin, [&](const Tensor& source, const Selector& select) {
     same = same && holds_same(source, select, origin.contents);
   });

@@ -9,7 +9,7 @@
 namespace jagged {
 
 Tensor safe_root(const Tensor& total, double p) {
-  if (!records_gradient(total)) {
+  if (!may_be_differentiated(total)) {
     return total.pow(1 / p);
   }
   const Tensor zero = total == 0;
@@ -48,7 +48,8 @@ Tensor counts(const Raggedness& segments, const Tensor& like) {
 
 Tensor without_nan(const Tensor& rows) {
   // Unlike masked_fill, nansum passes a NaN gradient on.
-  return records_gradient(rows) ? rows.unsqueeze(-1).nansum(-1) : rows.masked_fill(rows.isnan(), 0);
+  return may_be_differentiated(rows) ? rows.unsqueeze(-1).nansum(-1)
+                                     : rows.masked_fill(rows.isnan(), 0);
 }
 
 void require_rows(Call& call, const Raggedness& segments, const SymInt& least = 1) {
@@ -83,13 +84,14 @@ struct Deviations {
     const Tensor sum = prim::sum(square(distance), offsets, kNoFill) -
                        square(prim::sum(distance.detach(), offsets, kNoFill)) / size;
     // clamp_min would stop a NaN gradient at 0.
-    squares = records_gradient(sum) ? sum.masked_fill(sum < 0, 0) : sum.clamp_min(0);
+    squares = may_be_differentiated(sum) ? sum.masked_fill(sum < 0, 0) : sum.clamp_min(0);
   }
 
   // For floats on the CPU. An empty segment has NaN in any precision.
   bool overflowed(const Raggedness& segments) const {
-    const Tensor real =
-        (segments.facts().shortest > 0 ? squares : squares.masked_fill(size == 0, 0)).contiguous();
+    const Tensor real = innermost(
+        innermost(segments.facts().shortest > 0 ? squares : squares.masked_fill(size == 0, 0))
+            .contiguous());
     return !std::ranges::all_of(std::span(real.const_data_ptr<float>(), real.numel()),
                                 [](float sum) { return std::isfinite(sum); });
   }
@@ -168,7 +170,7 @@ Results moments(Call& call, const Tensor& rows, const Raggedness& segments, bool
                                 .toDouble();
   const Tensor freedom = deviations.size - correction;
   Tensor variance = deviations.squares / freedom.clamp_min(0);
-  if (correction > 1 && records_gradient(rows) && !rows.is_complex()) {
+  if (correction > 1 && may_be_differentiated(rows) && !rows.is_complex()) {
     // With no degree of freedom, the dense derivative neither clamps nor passes through the mean.
     const Tensor centre = deviations.centre.detach();
     const Tensor distance = prim::sub(cast(rows, centre.scalar_type()), centre, segments.offsets());

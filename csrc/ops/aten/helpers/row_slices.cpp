@@ -92,7 +92,8 @@ Tensor slice_rows(const Tensor& x, Tensor (*values_of)(const Tensor&), const Sym
     return values_of(x).narrow_symint(structure_of(x).dim - 1, start, count);
   };
   // A backward pass that is under way has already counted the inputs of its nodes.
-  if (!records_gradient(x) || is_opaque(impl_of(x).values()) ||
+  if (!records_gradient(x) || is_opaque(impl_of(x).values()) || is_in_transform() ||
+      is_wrapper(impl_of(x).values()) || x._fw_grad(0).defined() ||
       autograd::get_current_graph_task_id() != -1) {
     return slice();
   }

@@ -1,4 +1,4 @@
-// Ops that reduce, move or pad an outer level.
+// Ops that reduce, move or pad an outer level, or that may leave it alone.
 #include "ops/aten/engine/lists.h"
 #include "ops/aten/lists/rules.h"
 
@@ -54,6 +54,37 @@ Results to_padded(Call& call, RuleFunction) {
     given = SymIntArrayRef(sizes);
   }
   return call.on(new_batch_as_rows(inner.on(rows_as_batch(x, level.dim)).tensor(), level));
+}
+
+Results batch_norm(Call& call, RuleFunction) {
+  Level level = level_of(call);
+  return level.dim() > 1 ? on_rows(call, std::move(level), kLayer) : as_boxes(call);
+}
+
+// The classes are in dim 1, and the outer level follows them.
+Results classification(Call& call, RuleFunction) {
+  const Tensor input = call.tensor(), target = call.tensor(1);
+  if (!has_levels(input) || structure_of(input).first().dim != 2) {
+    return as_boxes(call);
+  }
+  const RaggednessPtr lengths = structure_of(input).first().lengths;
+  const int64_t dim = target.dim() == input.dim() ? 2 : 1;
+  call[1] = Level(call.name(), {dim, lengths}, target.dim()).operand(target).squeeze(dim);
+  const Tensor losses = call.on(rows_as_batch(input, 2).squeeze(2)).tensor();
+  return losses.dim() == 0 ? losses : new_batch_as_rows(losses.unsqueeze(1), {1, lengths});
+}
+
+Results repeat(Call& call, RuleFunction) {
+  Level level = level_of(call);
+  const std::vector<SymInt> counts = call[1].toSymIntVector();
+  const int64_t missing = level.rank() - std::ssize(counts);
+  const auto stays = [&](int64_t d) { return d < missing || is_number(counts[d - missing], 1); };
+  return missing >= 0 && stays(0) && stays(level.dim()) ? on_rows(call, std::move(level))
+                                                        : as_boxes(call);
+}
+
+Results searchsorted(Call& call, RuleFunction) {
+  return on_last(call, 1);
 }
 
 Results on_last(Call& call, int64_t count) {

@@ -12,6 +12,19 @@ bool is_size_of(const SymInt& size, const RaggednessPtr& lengths) {
   return lengths && is_ragged(size) && raggedness_of(size, lengths)->known_same_lengths(*lengths);
 }
 
+// Whether the sizes after the first leave room for lists of unequal length.
+bool keeps_lists(SymIntArrayRef sizes) {
+  return std::ranges::any_of(
+      sizes.slice(1), [](const SymInt& size) { return is_ragged(size) || is_number(size, -1); });
+}
+
+RaggednessPtr elements_of_each(const Tensor& x) {
+  const Structure structure = structure_of(x).packed();
+  SymShape sizes = concat({}, impl_of(x).values().sym_sizes());
+  sizes[structure.dim - 1] = 1;
+  return structure.cells()->scaled(product(sizes));
+}
+
 // The size of x that this one is, or that repeats it for each row.
 std::optional<SymInt> own_size(const Tensor& x, const SymInt& size) {
   for (const Axis& axis : is_jagged(x) && is_ragged(size) ? structure_of(x).axes() : Axes()) {
@@ -67,7 +80,13 @@ Tensor into_level(const Tensor& rows, const Axis& axis, SymIntArrayRef sizes, bo
   Level level(kOp, axis, std::ssize(sizes));
   const SymShape inner =
       concat({level.sizes(sizes.slice(0, 2))[0]}, inner_sizes(rows, level, sizes.slice(2)));
-  return batch_as_rows(reshape(rows, inner, must_view).unsqueeze(1), level.axis());
+  Tensor result = batch_as_rows(reshape(rows, inner, must_view).unsqueeze(1), level.axis());
+  if (is_jagged(rows) && !known_equal(rows.sym_size(0), level.lengths()->row_count()) &&
+      known_equal(rows.sym_size(0), level.lengths()->batch())) { // they are the whole sequences
+    elements_of_each(rows)->require_same_lengths("reshape: each sequence must keep its elements",
+                                                 *elements_of_each(result));
+  }
+  return result;
 }
 
 // x.flatten(1, 2), where dim 1 is an outer level.
@@ -85,7 +104,7 @@ Tensor out_of_level(const Tensor& x, SymIntArrayRef sizes, bool must_view, Resha
     return reshape(rows, sizes, must_view);
   }
   Level level(kOp, {1, structure_of(x).along(1)}, x.dim());
-  const bool is_for_rows = any_ragged(sizes.slice(1)) && is_ragged(sizes[0]);
+  const bool is_for_rows = keeps_lists(sizes) && is_ragged(sizes[0]);
   SymInt count = sizes[0];
   if (is_ragged(count)) { // as in batch * j
     const Tensor given = values_of(count),
@@ -115,22 +134,29 @@ Tensor from_lists(const Tensor& x, SymIntArrayRef sizes, bool must_view, Reshape
   }
   if (keeps_level) {
     const Tensor rows = rows_as_batch(x, level.dim());
-    SymShape inner = concat(rows.sym_sizes().slice(0, level.dim() + 1),
-                            inner_sizes(rows, level, sizes.slice(level.dim() + 1)));
-    return batch_as_rows(reshape(rows, inner, must_view), level.axis());
+    const SymShape inner = concat(rows.sym_sizes().slice(0, level.dim()),
+                                  inner_sizes(rows, level, sizes.slice(level.dim() + 1)));
+    return batch_as_rows(
+        reshape(rows.squeeze(level.dim()), inner, must_view).unsqueeze(level.dim()), level.axis());
   }
   if (level.dim() != 1) {
     return reshape(as_box(kOp, x), sizes, must_view);
   }
-  return sizes.size() > 1 && is_number(sizes[0], x.sym_size(0)) && !has_inner_size
-             ? reshape(with_level_merged(x), sizes, must_view)
-             : out_of_level(x, sizes, must_view, reshape);
+  if (sizes.size() > 1 && is_number(sizes[0], x.sym_size(0)) && !has_inner_size) {
+    return reshape(with_level_merged(x), sizes, must_view);
+  }
+  Tensor result = out_of_level(x, sizes, must_view, reshape);
+  // With as many inner lists as sequences, the same sizes would keep the sequences.
+  TORCH_CHECK(!is_jagged(result) || any_ragged(sizes), kOp, ": sizes ", sizes,
+              " do not say whether the sequences of shape ", x.sym_sizes(),
+              " or their inner lists become the batch. For the inner lists, use x.flatten(0, 1)");
+  return result;
 }
 
 // As in z.reshape(batch * j, j, -1): the later sizes name each ragged dim of the box but dim 1.
 bool takes_rows_of_box(const Tensor& x, SymIntArrayRef sizes) {
   const Structure& structure = structure_of(x);
-  if (!structure.box || !structure.is_ragged(1) || sizes.empty() || !any_ragged(sizes.slice(1))) {
+  if (!structure.box || !structure.is_ragged(1) || sizes.empty() || !keeps_lists(sizes)) {
     return false;
   }
   if (is_ragged(sizes[0]) || !is_number(sizes[0], -1)) {
@@ -179,7 +205,7 @@ std::optional<Tensor> across_levels(const Tensor& x, SymIntArrayRef sizes, bool 
 // Dense code would get a view where the cells have had to be packed or reordered.
 Tensor as_view_of(const Tensor& result, const Tensor& x, bool is_view, Selector select) {
   const bool is_copy =
-      is_jagged(x) && is_jagged(result) && !impl_of(result).origin() && !result.is_alias_of(x);
+      is_jagged(x) && is_jagged(result) && !impl_of(result).origin() && !shares_memory(result, x);
   return is_copy && is_view ? in_place_of_view(wrap(unwrap(result)), x, std::move(select)) : result;
 }
 
@@ -190,9 +216,13 @@ bool lies_in_order(const Tensor& x) {
 
 Tensor flattened_lists(const Tensor& x, int64_t first, int64_t last) {
   Axis level = structure_of(x).first();
-  if (first > level.dim || (first > 0 && last < level.dim)) {
+  if (first > level.dim) {
+    const Tensor rows = rows_as_batch(x, level.dim).squeeze(level.dim);
+    return batch_as_rows(rows.flatten(first - 1, last - 1).unsqueeze(level.dim), level);
+  }
+  if (first > 0 && last < level.dim) {
     const Tensor rows = rows_as_batch(x, level.dim).flatten(first, last);
-    level.dim -= last < level.dim ? last - first : 0;
+    level.dim -= last - first;
     return batch_as_rows(rows, level);
   }
   return level.dim == 1 ? with_level_merged(x).flatten(1, last - 1)

@@ -11,6 +11,7 @@ using Rule = Results(Call& call, RuleFunction usual);
 // For an op that only picks, repeats or reorders what lies along its dim.
 Rule pick;
 Rule join, reduce, index, masked_select, nonzero, permute, to_padded;
+Rule batch_norm, classification, repeat, searchsorted;
 // For an op that treats its last `count` dims alone.
 Results on_last(Call& call, int64_t count);
 

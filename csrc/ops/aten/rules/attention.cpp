@@ -29,7 +29,7 @@ bool is_cache(const Tensor& key, const Tensor& value, int64_t rank) {
   const auto fits = [&](const Tensor& x) {
     return is_jagged(x) && x.dim() == rank && structure_of(x).dim == rank - 2 &&
            structure_of(x).raggedness->has_holes() && !structure_of(x).raggedness->opaque() &&
-           !records_gradient(x);
+           !may_be_differentiated(x);
   };
   if (!fits(key) || !fits(value)) {
     return false;

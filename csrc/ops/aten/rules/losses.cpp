@@ -1,6 +1,7 @@
 // Losses over classes. Elementwise losses are in pointwise.cpp.
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/broadcast.h"
+#include "ops/aten/lists/rules.h"
 
 #include <ATen/core/Reduction.h>
 
@@ -109,8 +110,10 @@ Results embedding_backward(Call& call) {
 
 const RuleTable kRules("Losses",
                        {
-                           {"cross_entropy_loss", classification<true>, "D", kAcrossBatch},
-                           {"nll_loss_nd nll_loss", classification<false>, "D", kAcrossBatch},
+                           {"cross_entropy_loss", classification<true>, "D",
+                            kAcrossBatch.with(lists::classification)},
+                           {"nll_loss_nd nll_loss", classification<false>, "D",
+                            kAcrossBatch.with(lists::classification)},
                            {"triplet_margin_loss", decompose, "C", kComposite},
                            {"ctc_loss", ctc_loss, "L", kOwn},
                            {"embedding_dense_backward", embedding_backward, "D", kAcrossBatch},

@@ -8,6 +8,7 @@
 #include "ops/aten/helpers/reducers.h"
 #include "ops/aten/lists/rules.h"
 #include "ops/jagged/linear.h"
+#include "ops/jagged/pairs.h"
 
 namespace jagged {
 namespace {
@@ -32,14 +33,15 @@ Tensor ragged_by_dense(const Tensor& a, const Tensor& b) {
                          x.structure.raggedness);
 }
 
-// (B, ..., j, K) @ (B, ..., K, j')
-Tensor outer_product(const Tensor& a, const Tensor& b) {
+// (B, ..., j, K) @ (B, ..., K, j'), or another primitive on the same pairs
+Tensor outer_product(const Tensor& a, const Tensor& b,
+                     decltype(prim::pair_matmul)& primitive = prim::pair_matmul) {
   const Heads heads("matmul", {a, b});
   const Jagged left = unwrap(a);
   const Jagged right = unwrap(b.mT());
   const BoxPtr pairs = Box::of({left.structure.raggedness, right.structure.raggedness});
-  return heads.wrap_cells(prim::pair_matmul(heads.rows(left), heads.rows(right), left.offsets(),
-                                            right.offsets(), pairs->cells()->row_count()),
+  return heads.wrap_cells(primitive(heads.rows(left), heads.rows(right), left.offsets(),
+                                    right.offsets(), pairs->cells()->row_count()),
                           pairs);
 }
 
@@ -245,6 +247,12 @@ Results cdist(Call& call) {
   const int64_t mode = call.get<int64_t>("compute_mode").value_or(0);
   if (p != 2 || mode == 2 || (mode == 0 && !many(a) && !many(b))) {
     return at::linalg_vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1);
+  }
+  const auto is_cloud = [](const Tensor& x) {
+    return ragged_at(x, -2) && structure_of(x).has_one_ragged_dim();
+  };
+  if (is_cloud(a) && is_cloud(b) && a.dim() == b.dim()) {
+    return outer_product(a, b.mT(), prim::pair_distances);
   }
   const Tensor left = a.square().sum(-1, true);
   const Tensor right = b.square().sum(-1, true);

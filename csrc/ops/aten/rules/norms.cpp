@@ -1,6 +1,7 @@
 // Normalisation layers.
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/windows.h"
+#include "ops/aten/lists/rules.h"
 #include "ops/jagged/norm.h"
 #include "ops/jagged/recycling.h"
 
@@ -32,7 +33,7 @@ Tensor affine(Call& call, Tensor x, c10::function_ref<Tensor(const Tensor&)> sha
   const Tensor weight = call.tensor("weight"), bias = call.tensor("bias");
   const auto may_overwrite = [&](const Tensor& operand) {
     return !at::GradMode::is_enabled() && !is_opaque(operand) && !is_jagged(operand) &&
-           operand.scalar_type() == dtype && operand.dim() == 1;
+           !is_wrapper(operand) && operand.scalar_type() == dtype && operand.dim() == 1;
   };
   if (weight.defined()) {
     x = may_overwrite(weight) ? x.mul_(shaped(weight)) : x * shaped(weight);
@@ -99,9 +100,9 @@ Results with_own_channels(Call& call) {
 
 // Whether the channels lie side by side, as a convolution leaves them, and no graph is recorded.
 bool suits_columns(Call& call, const Tensor& x) {
-  bool is_plain = x.dim() == 3 && x.is_cpu();
+  bool is_plain = x.dim() == 3 && x.is_cpu() && !is_in_transform();
   call.for_each_tensor([&](const Tensor& each) {
-    is_plain = is_plain && each.scalar_type() == at::kFloat && !records_gradient(each);
+    is_plain = is_plain && each.scalar_type() == at::kFloat && !may_be_differentiated(each);
   });
   const Tensor& values = impl_of(x).values();
   return is_plain && !is_opaque(values) && values.dim() == 2 && values.stride(0) == 1 &&
@@ -230,7 +231,7 @@ const RuleTable kRules(
         {"group_norm", with_own_channels<group_norm>, "K", kLayer},
         {"instance_norm", with_own_channels<instance_norm>, "K", kLayer},
         {"batch_norm native_batch_norm _native_batch_norm_legit _batch_norm_with_update",
-         with_channels<batch_norm>, "D", kAcrossBatch},
+         with_channels<batch_norm>, "D", kAcrossBatch.with(lists::batch_norm)},
         {"feature_dropout", feature_dropout, "C", kLayer},
         {"renorm", renorm, "C--", kAcrossBatch},
         {"cosine_similarity", cosine_similarity, "CCC", kComposite},

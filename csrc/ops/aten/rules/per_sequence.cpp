@@ -1,6 +1,7 @@
 // Ops that run once for each length.
 #include "ops/aten/helpers/per_sequence.h"
 #include "ops/aten/helpers/along.h"
+#include "ops/aten/lists/rules.h"
 
 namespace jagged {
 namespace {
@@ -58,7 +59,7 @@ const RuleTable kRules(
          resample, "L", kLayer},
         {"im2col", im2col, "L", kLayer},
         {"multinomial", multinomial, "L", kLayer},
-        {"searchsorted.Tensor", searchsorted, "L", kAcrossBatch},
+        {"searchsorted.Tensor", searchsorted, "L", kAcrossBatch.with(lists::searchsorted)},
     });
 
 } // namespace

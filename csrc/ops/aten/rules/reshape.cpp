@@ -240,11 +240,11 @@ Tensor to_dense(const Tensor& self, const Jagged& x, SymShape sizes) {
   return elements(x).reshape_symint(sizes);
 }
 
-// Where the sizes name one of two ragged dims, their -1 is the other.
+// Where the sizes name the first or the last ragged dim of a box, their -1 is the others.
 SymShape with_second_ragged_size(const Tensor& self, SymIntArrayRef given, RaggednessPtr& holder) {
   SymShape sizes = concat({}, given);
   const auto inferred = std::ranges::find_if(sizes, is_inferred);
-  if (!is_jagged(self) || structure_of(self).minor_dims.size() != 1 || inferred == sizes.end() ||
+  if (!is_jagged(self) || !structure_of(self).box || inferred == sizes.end() ||
       std::ranges::count_if(sizes, is_ragged) != 1) {
     return sizes;
   }
@@ -268,8 +268,10 @@ SymShape with_second_ragged_size(const Tensor& self, SymIntArrayRef given, Ragge
   const SymInt had = regular_elements(self.sym_sizes()) * (folds ? batch : 1);
   const SymInt taken = regular_elements(sizes) * factor * (folds ? sizes[0] : 1);
   const bool is_major = named->known_same_lengths(*box.side(0));
-  if ((is_major || named->known_same_lengths(*box.side(1))) && taken > 0 && had % taken == 0) {
-    holder = (is_major ? box.side(1) : box.side(0))->scaled(had / taken);
+  const Sides& sides = box.sides();
+  if ((is_major || named->known_same_lengths(*sides.back())) && taken > 0 && had % taken == 0) {
+    const Sides others(sides.begin() + (is_major ? 1 : 0), sides.end() - (is_major ? 0 : 1));
+    holder = (others.size() == 1 ? others[0] : Box::of(others)->cells())->scaled(had / taken);
     *inferred = ragged_size(holder);
   }
   return sizes;
@@ -368,8 +370,8 @@ Tensor reshaped(const Tensor& self, SymIntArrayRef given, bool must_view) {
       x.raggedness().has_holes() == to.raggedness().has_holes()) {
     const Tensor values =
         must_view ? x.values.view_symint(to.values) : x.values.reshape_symint(to.values);
-    return must_view || values.is_alias_of(x.values) ? view_of(self, {values, to.structure})
-                                                     : wrap_view({values, to.structure});
+    return must_view || shares_memory(values, x.values) ? view_of(self, {values, to.structure})
+                                                        : wrap_view({values, to.structure});
   }
   const auto as_view = [&](const Tensor& copy) {
     return must_view || views_if_dense(self, copy)
@@ -386,8 +388,8 @@ Tensor reshaped(const Tensor& self, SymIntArrayRef given, bool must_view) {
   Groups packed{to.structure.packed(), to.values};
   packed.values[to.structure.dim - 1] = packed.raggedness().row_count();
   const Tensor values = arranged(elements(x), packed);
-  return values.is_alias_of(x.values) ? view_of(self, {values, packed.structure})
-                                      : as_view(wrap({values, packed.structure}));
+  return shares_memory(values, x.values) ? view_of(self, {values, packed.structure})
+                                         : as_view(wrap({values, packed.structure}));
 }
 
 // The dim of the new sizes that has the batch's size, and as many elements before and after it as
@@ -515,8 +517,8 @@ Tensor reshaped_anywhere(const Tensor& self, SymIntArrayRef sizes, bool must_vie
     const Tensor given = unwrap_view(self).values;
     const Tensor values =
         must_view ? given.view_symint(to->values) : given.reshape_symint(to->values);
-    return values.is_alias_of(given) ? view_of(self, {values, to->structure})
-                                     : wrap({values, to->structure});
+    return shares_memory(values, given) ? view_of(self, {values, to->structure})
+                                        : wrap({values, to->structure});
   }
   const Tensor x = batch_first(self);
   const SymShape all = concat({x.sym_size(0)}, sizes);
@@ -524,7 +526,7 @@ Tensor reshaped_anywhere(const Tensor& self, SymIntArrayRef sizes, bool must_vie
   const Tensor result = with_batch_at(
       stays_dense ? x.reshape_symint(all) : reshaped(x, all, must_view), BatchPosition::hidden());
   if (is_jagged(result) && !impl_of(result).origin() && !is_opaque(impl_of(self).values()) &&
-      result.is_alias_of(self)) {
+      shares_memory(result, self)) {
     impl_of(result).set_origin(impl_of(self).origin());
   }
   return result;

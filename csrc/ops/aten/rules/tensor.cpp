@@ -82,12 +82,21 @@ Results to_other(Call& call) {
 
 Results detach(Call& call) {
   const JaggedImpl& x = impl_of(call[0].toTensor());
-  return x.detached(x.version_counter());
+  Tensor result = x.detached(x.version_counter());
+  if (is_wrapper(x.values())) { // which has more levels of history
+    const OriginPtr origin = x.origin();
+    result = wrap({x.values().detach(), x.structure()});
+    impl_of(result).set_origin(origin);
+  }
+  return result;
 }
 
 Results detach_(Call& call) {
   const Tensor x = call.tensor();
   TORCH_CHECK(!x.is_view(), "detach_: a view cannot be detached in place. Use detach()");
+  TORCH_CHECK(
+      !is_wrapper(impl_of(x).values()) && !x._fw_grad(0).defined(),
+      "detach_: a dual tensor, or one of torch.func, cannot be detached in place. Use detach()");
   torch::autograd::impl::set_gradient_edge(x, {});
   x.set_requires_grad(false);
   return x;

@@ -6,6 +6,9 @@ namespace jagged {
 
 void Journal::keep(const Tensor& x) {
   const Tensor& stored = is_jagged(x) ? impl_of(x).values() : x;
+  if (is_wrapper(stored) || x._fw_grad(0).defined()) { // whose derivatives could not be put back
+    Scope::current()->refuse("it writes to a tensor of a transform that it did not make");
+  }
   if (stored.layout() != at::kStrided || stored.is_nested() || is_opaque(stored) ||
       !stored.has_storage() || at::has_internal_overlap(stored) == at::MemOverlap::Yes) {
     return;

@@ -4,7 +4,7 @@ namespace jagged {
 namespace {
 
 WeakStorage weak_storage_of(const Tensor& x) {
-  return x.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl();
+  return storage_beneath(x).getWeakStorageImpl();
 }
 
 struct LeftBehind {
@@ -37,6 +37,9 @@ Memory::Block& Memory::block_of(const Tensor& x) {
 }
 
 bool Memory::copy_for_each(const Tensor& x, int64_t batch) {
+  if (is_wrapper(x) || x._fw_grad(0).defined()) {
+    return false;
+  }
   const Tensor base = x.is_view() ? Tensor(x._base()) : x;
   const auto count = static_cast<int64_t>(x.storage().nbytes() / x.itemsize());
   // A storage that cannot be resized is NumPy's too.

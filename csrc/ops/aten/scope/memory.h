@@ -11,7 +11,7 @@ using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
 // Null for a tensor with no storage.
 inline StorageKey storage_of(const Tensor& x) {
-  return x.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  return storage_beneath(x).unsafeGetStorageImpl();
 }
 
 class Memory {

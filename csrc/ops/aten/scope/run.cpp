@@ -35,11 +35,13 @@ Run::Run(int64_t batch) : scope_(std::make_shared<Scope>(batch, true)), draws_(b
 Run::Run(const Run& parent, std::vector<int64_t> rows, bool hides)
     : scope_(std::make_shared<Scope>(std::ssize(rows), hides)),
       is_whole_(parent.is_whole_ && scope_->batch() == parent.scope_->batch()),
+      mapping_(parent.mapping_),
       draws_(parent.draws_.part(std::move(rows))) {}
 
 Run::Run(const Run& forward, Resumed)
     : scope_(std::make_shared<Scope>(forward.scope_->batch(), true, forward.scope_.get())),
       is_whole_(forward.is_whole_),
+      mapping_(forward.mapping_),
       draws_(forward.draws_.resumed()) {}
 
 Run::Run(SymInt batch, Traced)
@@ -216,7 +218,10 @@ void Run::meet_statistics(Call& call, const Operands& operands) {
   const bool is_of_batch =
       call.get<bool>("training")
           .value_or(call.find("use_input_stats") == nullptr && call.schema().is_mutable());
-  TORCH_CHECK(is_whole_ || !is_of_batch || !operands.holds_data,
+  if (mapping_.is_on && is_of_batch && operands.is_hidden) {
+    scope_->refuse("under vmap, each sequence's batch norm has its own statistics");
+  }
+  TORCH_CHECK(mapping_.is_on || is_whole_ || !is_of_batch || !operands.holds_data,
               "batched: batch norm in training needs the whole batch at once, but the batch was "
               "split or fell back to the loop. Remove the cause, or put the norm in eval mode");
   if (is_of_batch || call.get<bool>("use_input_stats").value_or(false)) {
@@ -313,13 +318,16 @@ Results Run::run(Call& call) {
   if (hides && saving_hook_count() > outer_hooks_) {
     meet_saving_hooks();
   }
-  const bool draws = hides && facts.drawing != Drawing::None && Draws::is_drawing(call);
+  const bool is_random = facts.drawing != Drawing::None && Draws::is_drawing(call);
+  TORCH_CHECK(!is_random || mapping_.may_draw, "vmap: ", call.name(),
+              " draws random numbers, which over a jagged batch needs randomness=\"different\"");
+  const bool draws = hides && is_random;
   if (draws && facts.drawing == Drawing::Decomposed) {
     const Enter watched(scope_.get());
     return decompose(call);
   }
   Operands operands = read(call.arguments(), facts.templates);
-  const bool draws_for_each = draws && !Draws::is_shared(call);
+  const bool draws_for_each = draws && (mapping_.is_on || !Draws::is_shared(call));
   const bool has_ragged_size = hides && !operands.is_hidden && call.has_ragged_size();
   const bool is_per_sequence = hides && (operands.is_hidden || has_ragged_size || draws_for_each);
   operands.holds_data = operands.holds_data || draws_for_each;

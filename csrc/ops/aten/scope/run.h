@@ -35,6 +35,9 @@ class Run : public Watcher {
   static Run* watching();
   Scope& scope() const { return *scope_; }
 
+  // Makes it the run of a vmap, in which no op and no random number is shared among sequences.
+  void map(bool may_draw) { mapping_ = {true, may_draw}; }
+
   // The code runs between these two, on the same thread.
   void enter();
   void exit();
@@ -94,6 +97,9 @@ class Run : public Watcher {
 
   ScopePtr scope_;
   bool is_whole_ = true, has_communicated_ = false, is_traced_ = false;
+  struct {
+    bool is_on = false, may_draw = true;
+  } mapping_;
   Memory memory_;
   Journal journal_;
   Draws draws_;

@@ -97,10 +97,11 @@ void define_attention(torch::Library& library, const char* name, const char* ret
 
 bool reads_cache_in_place(const AttentionCall& call) {
   const auto needs_gradient = [&](auto table) {
-    return records_gradient((call.tables.*table).value_or(Tensor()));
+    return may_be_differentiated((call.tables.*table).value_or(Tensor()));
   };
   return can_fuse_attention(call.query) && (call.query.is_cpu() || !call.page_size) &&
-         std::ranges::none_of(std::array{call.query, call.key, call.value}, records_gradient) &&
+         std::ranges::none_of(std::array{call.query, call.key, call.value},
+                              may_be_differentiated) &&
          std::ranges::none_of(AttentionCall::Tables::kAll, needs_gradient);
 }
 
@@ -121,7 +122,7 @@ Attended attend(AttentionCall call) {
     call = without_cache(std::move(call));
   }
   if (!can_fuse_attention(call.query) ||
-      records_gradient(call.tables.alibi_slopes.value_or(Tensor()))) {
+      may_be_differentiated(call.tables.alibi_slopes.value_or(Tensor()))) {
     const AttentionProblem checked({}, call);
     return attend_unfused(call);
   }

@@ -210,7 +210,7 @@ AttentionCall fused_gradients(AttentionCall call, const Tables& wanted, const At
 // These gradients can be differentiated in their turn.
 AttentionCall unfused_gradients(AttentionCall call, const Tables& wanted, const Attended& grads) {
   TORCH_CHECK_NOT_IMPLEMENTED(call.options.dropout == 0, kOp,
-                              ": double backward needs dropout_p = 0, but got ",
+                              ": a second or forward-mode derivative needs dropout_p = 0, but got ",
                               call.options.dropout);
   std::vector<Tensor*> places{&call.query, &call.key, &call.value};
   for (const auto table : Tables::kAll) {
@@ -218,11 +218,11 @@ AttentionCall unfused_gradients(AttentionCall call, const Tables& wanted, const 
       places.push_back(&*(call.tables.*table));
     }
   }
+  const at::AutoGradMode recording(true);
   // Aliases tell the inputs apart when they are one tensor.
   Gradients inputs;
   for (Tensor* place : places) {
-    *place = inputs.emplace_back(place->requires_grad() ? place->alias()
-                                                        : place->detach().requires_grad_());
+    *place = inputs.emplace_back(as_input(*place));
   }
   const Attended again = attend_unfused(call);
   const Gradients found =
@@ -257,14 +257,17 @@ Tables wanted_tables(const Recorded& r) {
 Gradients derivative(const Recorded& r) {
   const AttentionCall call = call_from(r.arguments);
   const Tables wanted = wanted_tables(r);
-  const Attended results{r.results[0], r.results[1]};
-  const Attended grads{r.grad.defined() ? r.grad : at::zeros_like(results.output),
+  const Attended grads{r.grad.defined()
+                           ? r.grad
+                           : at::zeros_symint({call.query.sym_size(0), call.query.sym_size(1),
+                                               call.value.sym_size(2)},
+                                              call.query.options()),
                        call.options.silu ? Tensor() : r.second_grad};
   Stack placed;
   push_call(placed,
-            at::GradMode::is_enabled()
+            r.is_differentiated
                 ? unfused_gradients(call, wanted, grads)
-                : fused_gradients(call, wanted, results,
+                : fused_gradients(call, wanted, {r.results[0], r.results[1]},
                                   r.results.size() > 2 ? corrected(grads, r.results[2]) : grads));
   Gradients gradients;
   for (size_t i = 0; i < kFields; ++i) {
@@ -322,7 +325,7 @@ Attended attend_fused(AttentionCall call) {
 }
 
 std::vector<Definition> attention_primitives() {
-  const Derivative both{derivative, Keep::Both, /*has_second_result=*/true};
+  const Derivative both{derivative, Keep::Both, /*has_second_result=*/true, /*is_lazy=*/true};
   const std::string arguments = c10::str("Tensor grad, Tensor output, Tensor logsumexp, ",
                                          AttentionCall::kSchema, ", Tensor? grad_logsumexp=None");
   return {

@@ -128,14 +128,6 @@ Results dropout(Call& call) {
   return call["train"].toBool() ? run_usual_rule(call) : Results(call.tensor());
 }
 
-Results embedding(Call& call) {
-  if (is_jagged(call[0])) { // torch.vmap's rule gives the padding row a gradient
-    return run_each_alone(call, true);
-  }
-  needs(!call["scale_grad_by_freq"].toBool(), call);
-  return run_usual_rule(call);
-}
-
 Results one_hot(Call& call) {
   needs(call["num_classes"].toSymInt() != -1, call);
   return run_usual_rule(call);
@@ -171,7 +163,6 @@ const RuleTable kRules(
                   {"scaled_dot_product_attention", attention, "K", kOwn},
                   {"embedding_bag", embedding_bag, "D", kOwn},
                   {"dropout", dropout, "D", kOwn},
-                  {"embedding", embedding, "D", kOwn},
                   {"one_hot", one_hot, "D", kOwn},
                   {"stft", on_signals<1>, "D", kOwn},
                   {"istft", on_signals<2>, "L", kOwn},

@@ -40,7 +40,7 @@ Results view(Call& call) {
   const std::vector<SymInt> sizes =
       call[1].isTensor() ? call.tensor(1).sym_sizes().vec() : call[1].toSymIntVector();
   const Tensor result = (is_jagged(x) || !any_ragged(sizes) ? x : hidden(x)).reshape_symint(sizes);
-  return !is_jagged(x) || result.is_alias_of(x) || impl_of(result).origin()
+  return !is_jagged(x) || shares_memory(result, x) || impl_of(result).origin()
              ? result
              : in_place_of_view(wrap(unwrap(result)), x, [sizes](const Tensor& whole) {
                  return whole.reshape_symint(sizes);
