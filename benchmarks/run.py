@@ -9,6 +9,7 @@ import traceback
 from pathlib import Path
 
 import freezing
+import gradients
 import inference
 import large
 import lists
@@ -16,6 +17,7 @@ import matplotlib.pyplot as plt
 import models
 import nesting
 import ops
+import searches
 import torch
 import variants
 from engines import ENGINES
@@ -32,6 +34,7 @@ PEERS = (
     "FBGEMM",
     "flattened",
     "Awkward",
+    "SciPy",
     NOT_FROZEN,
 )
 COLUMNS = (OURS, OURS_EAGER, *PEERS, *ENGINES)
@@ -60,7 +63,7 @@ def chart(results: list[Result], path: Path) -> None:
     """The models and the common batch: each peer's time over ours."""
     shown = [r for r in results if "," not in r.name or r.name.endswith(", clicks")] or results
     figure, axes = plt.subplots(figsize=(8, 1.2 + 0.24 * len(shown)), layout="constrained")
-    for peer, marker in zip((*PEERS, *ENGINES), "osD^vP*dphX<>", strict=True):
+    for peer, marker in zip((*PEERS, *ENGINES), "osD^vP*dp8hX<>", strict=True):
         points = [
             (r.seconds[peer] / r.seconds[OURS], y) for y, r in enumerate(shown) if peer in r.seconds
         ]
@@ -93,6 +96,8 @@ def main() -> None:
         ops.rows(not args.no_compile, device),
         lists.rows(device),
         nesting.rows(device),
+        searches.rows(device),
+        gradients.rows(device),
         variants.rows(device),
     ]
     if device.type != "cpu":

@@ -64,8 +64,17 @@ void warn_of_fallback(const std::string& message) {
   warn(message);
 }
 
+void unlocked(c10::function_ref<void()> work) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check() != 0) {
+    released.emplace();
+  }
+  work();
+}
+
 constexpr FrontEnd kFrontEnd{adopt,         traced_size,      traced_count,
-                             traced_stride, warn_of_fallback, unmark_for_legacy_methods};
+                             traced_stride, warn_of_fallback, unmark_for_legacy_methods,
+                             unlocked};
 
 void attach(py::object cls, py::module_ tracing_module, py::object warn_function) {
   warn = warn_function.release();

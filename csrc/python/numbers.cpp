@@ -103,7 +103,7 @@ py::object compare(const py::object& a, int64_t code, const py::object& b) {
   }
   auto [x, y] = as_tensors(a, b);
   const auto or_zero = [](const Tensor& each) { return each.numel() == 0 ? each.sum() : each; };
-  const Tensor answers = compared(or_zero(x), op, or_zero(y)).flatten();
+  const Tensor answers = innermost(compared(or_zero(x), op, or_zero(y)).flatten());
   const std::span all(answers.const_data_ptr<bool>(), answers.numel());
   if (std::ranges::count(all, all[0]) == std::ssize(all)) {
     return py::bool_(all[0]);

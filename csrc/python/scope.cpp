@@ -1,5 +1,6 @@
 #include "python/scope.h"
 
+#include "core/layout/host_vector.h"
 #include "ops/aten/engine/align.h"
 #include "ops/aten/scope/hidden.h"
 #include "ops/aten/scope/run.h"
@@ -158,7 +159,7 @@ void attach_scope(py::type interruption, py::object history, py::object hooks,
 
 // The same for a Python object: the one for each sequence, if they are all equal.
 void split_by(const std::string& cause, const std::vector<int64_t>& answers) {
-  agreed(at::tensor(answers), cause);
+  agreed(host_vector(answers), cause);
 }
 
 void refuse(const std::string& cause) {

@@ -1,5 +1,6 @@
 #include "core/tensor/construct.h"
 
+#include "core/layout/host_vector.h"
 #include "core/layout/ragged_size.h"
 #include "core/layout/required_ops.h"
 #include "core/tensor/levels.h"
@@ -110,7 +111,7 @@ RaggednessPtr sizes_along(at::TensorList sequences, int64_t dim) {
   for (const Tensor& sequence : sequences) {
     all.push_back(all.back() + sequence.size(dim));
   }
-  return Raggedness::from_offsets(upload(at::tensor(all), first.device()), all.back());
+  return Raggedness::from_offsets(upload(host_vector(all), first.device()), all.back());
 }
 
 Jagged joined(at::TensorList sequences, at::IntArrayRef dims) {

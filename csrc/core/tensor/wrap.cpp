@@ -19,7 +19,9 @@ bool differentiates_only_jagged() {
            const auto& [node, info] = entry;
            const bool is_wanted =
                info.captures_ || (info.needed_ && dynamic_cast<autograd::AccumulateGrad*>(node));
-           return !is_wanted || node->input_metadata(0).is_nested_tensor();
+           // An input that the outputs do not depend on gets a node with no inputs.
+           return !is_wanted || node->num_inputs() == 0 ||
+                  node->input_metadata(0).is_nested_tensor();
          });
 }
 

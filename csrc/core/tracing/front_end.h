@@ -20,6 +20,8 @@ struct FrontEnd {
   void (*warn_of_fallback)(const std::string& message);
   // Comes before the user gets a dense tensor with marks; see core/tensor/marks.h.
   void (*meet_marked_tensor)();
+  // Runs the work without the interpreter's lock, as autograd's engine demands.
+  void (*unlocked)(c10::function_ref<void()> work);
 };
 
 extern std::atomic<const FrontEnd*> front_end;

@@ -1,6 +1,7 @@
 #include "ops/jagged/derivative.h"
 
 #include "core/tensor/wrap.h"
+#include "core/tracing/front_end.h"
 
 namespace jagged {
 
@@ -24,8 +25,7 @@ Tensor as_it_stands(const Tensor& x) {
   if (!x.defined() || !is_wrapper(x)) {
     return x;
   }
-  const Tensor below =
-      is_differentiable(x) ? without_dead_wrapper(x) : without_derivatives(x);
+  const Tensor below = is_differentiable(x) ? without_dead_wrapper(x) : without_derivatives(x);
   return below.is_same(x) ? x : as_it_stands(below);
 }
 
@@ -284,7 +284,9 @@ class AutogradKernel final : public c10::OperatorKernel {
       node->attach(results);
     }
     if (has_tangent) {
-      set_tangents(derivative_, duals, results);
+      const auto work = [&] { set_tangents(derivative_, duals, results); };
+      const FrontEnd* binding = front_end.load();
+      binding != nullptr ? binding->unlocked(work) : work();
     }
     if (node) {
       node->save(results);

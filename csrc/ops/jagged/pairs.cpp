@@ -34,10 +34,15 @@ Tensor pair_distances(const Backend& backend, In a, In b, In a_offsets, In b_off
 }
 
 Gradients distances_derivative(const Recorded& r) {
-  const Tensor is_zero = r.results[0] == 0;
-  const Tensor ratios =
-      (r.grad / (r.is_differentiated ? r.results[0].masked_fill(is_zero, 1) : r.results[0]))
-          .masked_fill_(is_zero, 0);
+  const Tensor& distances = r.results[0];
+  const Tensor is_zero = distances.logical_not();
+  Tensor ratios;
+  if (r.is_differentiated || is_in_transform() || is_wrapper(r.grad) || is_opaque(distances)) {
+    ratios = (r.grad / distances.masked_fill(is_zero, 1)).masked_fill(is_zero, 0);
+  } else {
+    ratios = new_recycled(distances, distances.sym_sizes());
+    at::div_out(ratios, r.grad, distances).masked_fill_(is_zero, 0);
+  }
   const auto pull = [&](int own) {
     const Tensor sums =
         prim::pair_apply(ratios, with_ones(r[1 - own]), r[2], r[3], r.shapes[own][0], own == 1);

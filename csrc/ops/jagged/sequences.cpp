@@ -1,5 +1,7 @@
 #include "ops/jagged/sequences.h"
 
+#include "ops/jagged/recycling.h"
+
 #include <numeric>
 
 namespace jagged {
@@ -158,8 +160,14 @@ void check_matches(std::string_view op, std::string_view name, const Tensor& ten
 }
 
 Tensor new_rows(const Tensor& like, SymIntArrayRef leading, std::optional<at::ScalarType> dtype) {
-  return at::empty_symint(concat(leading, like.sym_sizes().slice(1)),
-                          like.options().dtype(dtype.value_or(like.scalar_type())));
+  const SymShape shape = concat(leading, like.sym_sizes().slice(1));
+  // The system gives such a block fresh pages each time, and huge ones take less time.
+  constexpr int64_t kLarge = int64_t{1} << 24;
+  if (!is_opaque(like) && dtype.value_or(like.scalar_type()) == like.scalar_type() &&
+      product(shape) > kLarge) {
+    return new_recycled(like, shape);
+  }
+  return at::empty_symint(shape, like.options().dtype(dtype.value_or(like.scalar_type())));
 }
 
 } // namespace jagged

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from .._patches import higher_order
 from .._tensor import tracing
 
 
 def _prepare(output: Any) -> None:
-    from . import higher_order, lowering  # they import Dynamo, which takes seconds
+    from . import lowering  # it imports Dynamo, which takes seconds
 
     higher_order.let_jagged_in()
     lowering.lower_when_complete(output)

@@ -20,6 +20,7 @@ from .._tensor import size_calls, subscripts
 from .._tensor.size import RaggedNumber, RaggedSize
 from . import table
 from .first_branch import with_branch
+from .higher_order import let_jagged_in
 from .late_import import AfterImport
 from .table import Patch
 
@@ -79,6 +80,7 @@ def _rebind() -> None:
         _rebound.append((names, name, names[name]))
         names[name] = _bound(replacement, names[name])
     _C.serve_transforms(True)
+    let_jagged_in()  # An autograd.Function under a transform is such an operator.
 
 
 def _apply_late(module: str) -> None:

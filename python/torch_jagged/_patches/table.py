@@ -165,6 +165,8 @@ REBINDINGS = [
     ),
     Rebinding(_REVERSE, "grad_and_value_impl", transforms.grad),
     Rebinding(_REVERSE, "_vjp_with_argnums", transforms.vjp),
+    Rebinding(_REVERSE, "_chunked_standard_basis_for_", transforms.standard_basis),
+    Rebinding(_REVERSE, "safe_unflatten", transforms.unflatten_last),
     Rebinding(_MAPPING, "_flat_vmap", _provided("vmap")),
     Rebinding(_MAPPING, "_add_batch_dim", transforms.add_batch_dim),
     Rebinding(_MAPPING, "_remove_batch_dim", transforms.remove_batch_dim),

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import _C
+from .._tensor.size import RaggedSize
 from .._tensor.tensor import JaggedTensor
 
 Original = Callable[..., Any]
@@ -79,6 +80,36 @@ def grad(original: Original, func: Any, argnums: Any, has_aux: bool, args: Any, 
 
 def vjp(original: Original, func: Any, *primals: Any, argnums: Any = None, **options: Any) -> Any:
     return original(func, *_one_for_each(primals, argnums), argnums=argnums, **options)
+
+
+def standard_basis(
+    original: Original, tensors: Sequence[Tensor], *rest: Any, **options: Any
+) -> Any:
+    """For a Jacobian. A jagged tensor's elements count in the order of a reshape."""
+    if not any(type(x) is JaggedTensor for x in tensors):
+        return original(tensors, *rest, **options)
+    flat = [x.new_empty(x.numel()) for x in tensors]
+    return (
+        tuple(
+            chunk.T.reshape((*x.shape, len(chunk))).movedim(-1, 0)
+            for x, chunk in zip(tensors, chunks, strict=True)
+        )
+        for chunks in original(flat, *rest, **options)
+    )
+
+
+def unflatten_last(original: Original, x: Tensor, dim: int, shape: Sequence[int]) -> Any:
+    """The last dim of a Jacobian becomes the shape of its input."""
+    if not any(type(size) is RaggedSize for size in shape):
+        return original(x, dim, shape)
+    if x.is_nested:
+        raise RuntimeError(
+            f"jacfwd: a Jacobian cannot have two batch dims, but the input has shape {shape} and "
+            "the result is jagged too. For each sequence's own Jacobian, use vmap(jacfwd(f))"
+        )
+    places = tuple(range(len(shape)))
+    front = x.movedim(-1, 0).reshape((*shape, *x.shape[:-1]))
+    return front.movedim(places, tuple(d - len(shape) for d in places))
 
 
 def shapes_of_batched_gradient(_: Original, output: Tensor, grads: Tensor, __: bool) -> Any:

@@ -7,6 +7,7 @@ Private parts of torch, and why no supported way exists:
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import (
     TreeSpec,
@@ -58,6 +59,20 @@ def flat_vmap(
 ) -> Any:
     if not any(_maps_sequences(x, dim) for x, dim in zip(args, dims, strict=True)):
         return original(func, size, dims, args, spec, out_dims, randomness, **kwargs)
+    run = torch.compiler.disable(_in_scope) if torch.compiler.is_compiling() else _in_scope
+    return run(func, size, dims, args, spec, out_dims, randomness, kwargs)
+
+
+def _in_scope(
+    func: Callable[..., Any],
+    size: int,
+    dims: list[int | None],
+    args: list[Any],
+    spec: TreeSpec,
+    out_dims: Any,
+    randomness: str,
+    kwargs: dict[str, Any],
+) -> Any:
     name = getattr(func, "__name__", type(func).__name__)
     if _C.is_in_scope():
         _C.refuse("it maps over another jagged batch")
@@ -70,7 +85,9 @@ def flat_vmap(
 
     def on_one(*mapped: Tensor) -> Any:
         own = iter(mapped)
-        all_args = [x if d is None else next(own).squeeze(0) for x, d in zip(args, dims, strict=True)]
+        all_args = [
+            x if d is None else next(own).squeeze(0) for x, d in zip(args, dims, strict=True)
+        ]
         results = func(*tree_unflatten(all_args, spec), **kwargs)
         return tree_map_only(Tensor, _C.with_batch_in_front, results)
 

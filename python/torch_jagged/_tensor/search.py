@@ -1,11 +1,7 @@
 """Searches over pairs of rows, which never hold all the pairs."""
 
-import operator
-
 import torch
 from torch import SymInt, Tensor
-
-from .size import RaggedSize
 
 _ops = torch.ops.jagged
 
@@ -58,7 +54,7 @@ def farthest(points: Tensor, count: int | SymInt) -> Tensor:
         The indices from each cloud's start, of shape (batch, count).
     """
     _check_tensors("farthest", points=points)
-    if not isinstance(count, SymInt | RaggedSize) and operator.index(count) < 0:
+    if isinstance(count, int) and count < 0:
         raise ValueError(f"farthest: count must not be negative, got {count}")
     picks = points.new_empty((points.size(0), count), dtype=torch.bool)
     indices: Tensor = _ops._farthest.default(points, picks)

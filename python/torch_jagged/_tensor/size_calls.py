@@ -203,7 +203,7 @@ def _make(name: str, args: Arguments, kwargs: Options) -> Tensor:
         kwargs["dtype"] = torch.int64 if name == "randint" else torch.as_tensor(fill).dtype
     requires_grad = kwargs.pop("requires_grad", False)
     result: Tensor = getattr(torch, name + "_like")(_ops._shaped(sizes), *rest, **kwargs)
-    return result.requires_grad_(requires_grad)
+    return result.requires_grad_() if requires_grad else result
 
 
 def _arange(
@@ -335,7 +335,7 @@ def _filled(
 ) -> Tensor:
     zeros = make(**options)
     result: Tensor = zeros + operand(zeros, value, zeros.dtype)
-    return result.requires_grad_(requires_grad)
+    return result.requires_grad_() if requires_grad else result
 
 
 def _zeros(size: Sequence[Any], **options: Any) -> Tensor:

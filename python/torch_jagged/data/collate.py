@@ -129,7 +129,11 @@ class _Collation:
 
 
 def collate(
-    samples: Sequence[Any], *, jagged: Names | None = None, dense: Names | None = None, levels: int | Mapping[str | int, int] | None = None
+    samples: Sequence[Any],
+    *,
+    jagged: Names | None = None,
+    dense: Names | None = None,
+    levels: int | Mapping[str | int, int] | None = None,
 ) -> Any:
     """One batch with the structure of a sample, whose tensors, arrays and number lists are jagged.
 

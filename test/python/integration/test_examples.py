@@ -104,7 +104,7 @@ def test_training_follows_the_padded_loss(name):
     assert last[1] == pytest.approx(last[0], abs=2e-3)
 
 
-@pytest.mark.parametrize("name", ["tensor_lists.py", "images.py", "documents.py"])
+@pytest.mark.parametrize("name", ["tensor_lists.py", "images.py", "documents.py", "private.py"])
 def test_the_loss_falls(name):
     done = run(name)
     assert done.returncode == 0, done.stderr

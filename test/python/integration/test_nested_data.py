@@ -71,6 +71,27 @@ def test_a_parquet_file_of_structs(tmp_path):
         torch_jagged.from_arrow(pa.array([[{"name": "a"}]]))
 
 
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda rows: torch_jagged.collate(rows, levels=2),
+        lambda rows: torch_jagged.collate([{"x": row} for row in rows], levels={"x": 2})["x"],
+        lambda rows: torch_jagged.from_numpy(rows, levels=2),
+        lambda rows: torch_jagged.from_numpy([[*map(np.array, row)] for row in rows], levels=2),
+    ],
+)
+@pytest.mark.parametrize("rows", [[[[1, 5], [3, 0]], [[4, 0]]], [[[1]], [[5, 2]]], [[], []]])
+def test_levels_stay_ragged_whatever_their_lengths(read, rows):
+    x = read(rows)
+    assert x.masked_select(x > 2).tolist() == [[[n for n in s if n > 2] for s in d] for d in rows]
+
+
+@pytest.mark.parametrize("rows", [[[[1, 2], [3, 4]], [[5], [6]]], [[[2**53 + 1, 2]], [[]]]])
+def test_inner_lists_that_differ_only_between_sequences(rows):
+    x = torch_jagged.from_numpy(rows)
+    assert x.tolist() == torch_jagged.to_arrow(x).to_pylist() == rows
+
+
 def test_arrow_levels_and_nulls():
     even = pa.array([[[1, 2]], [[3, 4], [5, 6]]])
     assert torch_jagged.from_arrow(even).size(2) == 2

@@ -4,7 +4,6 @@ import weakref
 
 import pytest
 import torch
-import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from oracle import LAYOUTS, LENGTHS, check, jagged, offsets_of, sequences
 from torch.nested import nested_tensor_from_jagged
@@ -188,36 +187,6 @@ def test_assignment_to_data():
         x.data = torch.ones(3)
 
 
-def test_forward_mode_and_transforms_raise():
-    x, weight = jagged(sequences(4)), torch.randn(4, dtype=torch.float64)
-    offsets = x.offsets()
-    with forward_ad.dual_level():
-        dual = forward_ad.make_dual(x.values(), x.values().clone())
-        for action in (
-            lambda: forward_ad.make_dual(x, x),
-            lambda: x * dual[0],
-            lambda: nested_tensor_from_jagged(dual, offsets),
-            lambda: torch.ops.jagged.softmax(dual, offsets),
-        ):
-            with pytest.raises(NotImplementedError):
-                action()
-    for transform in (
-        lambda: torch.func.grad(lambda t: t.sum())(x),
-        lambda: torch.func.grad(lambda w: (x * w).sum())(weight),
-        lambda: torch.func.jvp(lambda w: x * w, (weight,), (weight,)),
-        lambda: torch.func.vmap(lambda w: x * w)(weight),
-    ):
-        with pytest.raises(RuntimeError, match=r"torch\.func transforms"):
-            transform()
-
-
-def test_batched_gradients_raise():
-    x = leaf()
-    pooled = x.sin().sum((1, 2))
-    with pytest.raises(NotImplementedError, match="is_grads_batched"):
-        torch.autograd.grad(pooled, x, torch.eye(4).double(), is_grads_batched=True)
-
-
 class CountingElements(TorchDispatchMode):
     """Adds up the sizes of the new tensors that ops return."""
 
@@ -291,12 +260,6 @@ def test_a_variance_overflows_no_sooner_than_the_dense_one():
 def test_einsum_under_autocast(equation):
     with torch.autocast("cpu"):
         check(lambda x: torch.einsum(equation, x, x), sequences(4, dtype=torch.float32), tol=0.1)
-
-
-def test_vmap_over_the_batch_is_a_loop():
-    parts = sequences(4)
-    result = torch.func.vmap(lambda t: t.softmax(0))(jagged(parts))
-    torch.testing.assert_close(result.unbind(), [part.softmax(0) for part in parts])
 
 
 def test_nothing_outlives_its_last_reference():

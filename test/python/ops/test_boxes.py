@@ -137,3 +137,28 @@ def test_a_batch_of_one_sequence_broadcasts(function):
     one, many = tree([5], 4), tree([3, 7, 2], 4)
     want = [function(one[0][None], x[None])[0] for x in many]
     assert_same(function(jagged(one), jagged(many)), want, [one, many])
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_extremes_of_many_pairs(dim, is_transposed):
+    def function(a, b):
+        distances = torch.cdist(b, a).mT if is_transposed else torch.cdist(a, b)
+        return *distances.min(dim), *distances.max(dim, keepdim=True)
+
+    check(function, sequences(3, lengths=(1100, 30)), sequences(3, lengths=(1000, 47)), tol=1e-6)
+
+
+def test_the_rows_of_pairs_keep_their_lengths_under_a_minus_one():
+    points = torch_jagged.collate([torch.ones(3, 1), torch.ones(6, 1)])
+    z = points[:, :, None] * points[:, None]
+    for sizes in ((-1, 1), (-1,)):
+        rows = z.reshape(2 * z.size(1), *sizes)
+        assert rows.sum(1).flatten().tolist() == [3] * 3 + [6] * 6
+
+
+def test_a_minus_one_may_cover_several_sides():
+    volumes = [torch.randn(2, 3, 4, 5).double(), torch.randn(2, 4, 2, 3).double()]
+    norm = torch.nn.LocalResponseNorm(2)
+    want = [norm(volume[None])[0] for volume in volumes]
+    torch.testing.assert_close(list(norm(torch_jagged.collate(volumes))), want)

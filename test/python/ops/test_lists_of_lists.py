@@ -276,3 +276,43 @@ def test_chains_match_the_loop(threads):
     assert not [text for _, outcome, text in outcomes if outcome in ("wrong", "broken")]
     right = collections.Counter(kind for kind, outcome, _ in outcomes if outcome == "right")
     assert min(right["tree"], right["box"], right["box as lists"]) > 490
+
+
+def counting(outer, inner):
+    rows = torch_jagged.from_lengths(torch.arange(float(sum(inner))), inner)
+    return torch_jagged.from_lengths(rows, outer)
+
+
+def test_a_reshape_keeps_each_list_in_its_sequence():
+    x, other = counting([2, 2], [3, 1, 2, 1]), counting([1, 3], [3, 1, 2, 1])
+    for source in (x, x.flatten(1)):
+        assert torch.equal(source.view_as(x), x)
+        with pytest.raises(RuntimeError, match="must keep its elements"):
+            source.view_as(other)
+    with pytest.raises(RuntimeError, match=r"use x\.flatten\(0, 1\)"):
+        x.view(4, -1)
+
+
+def test_inner_levels_can_be_merged():
+    x = torch_jagged.from_lengths(counting([2, 0, 2, 1], [3, 1, 2, 1, 0]), [1, 0, 3])
+    want = [[[0, 1, 2, 3]], [], [[], [4, 5, 6], []]]
+    assert x.flatten(2, 3).tolist() == x.reshape(3, x.size(1), -1).tolist() == want
+
+
+def test_layers_and_losses_over_all_the_rows():
+    rows = torch.randn(6, 4)
+    x = torch_jagged.from_lengths(torch_jagged.from_lengths(rows, [1, 2, 3]), [1, 2])
+    channels, labels = x.movedim(3, 1), rows.argmax(1)
+    for got, want in (
+        (
+            F.cross_entropy(channels, x.argmax(3), reduction="none"),
+            F.cross_entropy(rows, labels, reduction="none"),
+        ),
+        (torch.nn.BatchNorm2d(4)(channels).movedim(1, 3), torch.nn.BatchNorm1d(4)(rows)),
+        (x.tile((2,)), rows.tile((2,))),
+        (torch.searchsorted(x.sort(3).values, x), torch.searchsorted(rows.sort(1).values, rows)),
+    ):
+        torch.testing.assert_close(got.values().values(), want)
+    torch.testing.assert_close(
+        F.cross_entropy(channels, x.argmax(3)), F.cross_entropy(rows, labels)
+    )

@@ -76,6 +76,7 @@ ARGUMENTS = {
     "_take_ranges": lambda o: (rand(6, 2), torch.tensor([2, 0, 1]), o, 8),
     "_put_ranges": lambda o: (rand(8, 2), torch.tensor([0, 4, 6]), o, 11, 2.0),
     "_pair_matmul": lambda o: (rand(8, 2, 3), rand(5, 2, 3), o, offsets_of(KEY_LENGTHS), CELLS),
+    "_pair_distances": lambda o: (rand(8, 2, 3), rand(5, 2, 3), o, offsets_of(KEY_LENGTHS), CELLS),
     "_pair_apply": lambda o: (rand(2, CELLS), rand(5, 2, 3), o, offsets_of(KEY_LENGTHS), 8, False),
 }
 FUSED = {
@@ -88,6 +89,11 @@ FUSED = {
     ),
     "_softmax_backward": lambda o: (ones(8, 2), ones(8, 2), o, False),
     "_norm_backward": lambda o: (ones(8, 2), ones(8, 2), o, 1e-5, True),
+    **dict.fromkeys(("maxsim", "_maxsim_matches"), lambda o: (ones(8, 2), ones(8, 2), o, OFFSETS)),
+    "_maxsim_backward": lambda o: (ones(3, 3), ones(8, 2), ones(8, 2), o, OFFSETS),
+    "nearest": lambda o: (ones(8, 2), ones(8, 2), o, OFFSETS, 2),
+    "farthest": lambda o: (ones(8, 2), o, OFFSETS, 8),
+    "_transposed_cells": lambda o: (ones(CELLS, 2), o, offsets_of(KEY_LENGTHS), 8, 5),
     "_chosen": lambda o: (ones(8).bool(), o),
     "_checked_offsets": lambda o: (o, None, 8, "jagged::_checked_offsets"),
 }

@@ -165,14 +165,20 @@ class SortedLanes {
  public:
   void reset(int64_t k, A limit, int used) {
     k_ = k;
+    filled_ = Indices<A>{};
+    most_filled_ = 0;
     std::fill_n(places_.begin(), k, Place<A>::last(limit, used));
   }
   const Place<A>& bound() const { return places_[k_ - 1]; }
 
   C10_ALWAYS_INLINE void insert(Reals<A> square, Index<A> index, Indices<A> moves) {
     const Place<A> own{std::bit_cast<Indices<A>>(square), Indices<A>{} + index};
-    Place<A> here = bound();
-    for (int64_t i = k_ - 1; i > 0; --i) {
+    // Within a small radius, the last places stay empty in every lane.
+    filled_ -= moves;
+    most_filled_ += bits_of(filled_ > most_filled_) != 0 ? 1 : 0;
+    const int64_t last = std::min<int64_t>(k_, most_filled_) - 1;
+    Place<A> here = places_[last];
+    for (int64_t i = last; i > 0; --i) {
       const Place<A> above = places_[i - 1];
       const Indices<A> sinks = above.follows(square, index);
       places_[i] = {sinks   ? above.square
@@ -198,6 +204,8 @@ class SortedLanes {
 
  private:
   int64_t k_ = 0;
+  Indices<A> filled_{}; // how many points each lane has taken in
+  Index<A> most_filled_ = 0;
   std::array<Place<A>, kMostSorted> places_{};
 };
 

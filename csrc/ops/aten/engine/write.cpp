@@ -110,13 +110,16 @@ void put_selected(const Jagged& target, const Selector& select, const Tensor& va
   const Tensor all = iota(target.values.sym_numel(), target.values.device())
                          .view_symint(target.values.sym_sizes());
   const Tensor ids = select(as_tensor({all, target.structure}));
-  const Tensor fitted = is_jagged(ids) || is_jagged(value)
-                            ? at::empty_like(ids, target.values.scalar_type()).copy_(value)
-                            : value.clone();
+  // Under vmap, what the target makes has its mapped dims.
+  const auto blank = [&](const Tensor& like) {
+    return target.values.new_empty_symint(like.sym_sizes());
+  };
   if (!is_jagged(ids)) {
-    return put_elements(target.values, ids, fitted, accumulate);
+    return put_elements(target.values, ids,
+                        is_jagged(value) ? blank(ids).copy_(value) : value.clone(), accumulate);
   }
   const Jagged places = unwrap(ids);
+  const Tensor fitted = wrap({blank(places.values), places.structure}).copy_(value);
   put_elements(target.values, places.values,
                values_as("assignment", unwrap(fitted), places.structure), accumulate);
 }
@@ -290,8 +293,11 @@ void bring_up_to_date(const Tensor& x) {
   if (!origin || origin->read_only_maker != nullptr) {
     return;
   }
-  const bool has_new_version = version_of(origin->root) != origin->root_version;
   const Tensor& memory = origin->contents.values;
+  // A wrapper's version does not count every write beneath it.
+  const bool has_new_version =
+      version_of(origin->root) != origin->root_version ||
+      (is_wrapper(memory) && write_count(origin->root) != origin->root_writes);
   // Nothing counts the writes to an inference tensor's dense views.
   const bool may_differ =
       has_new_version || (!is_opaque(memory) && (origin->root.is_inference() ||

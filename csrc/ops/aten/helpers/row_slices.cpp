@@ -1,5 +1,6 @@
 #include "ops/aten/helpers/row_slices.h"
 
+#include "core/layout/host_vector.h"
 #include "core/layout/required_ops.h"
 
 #include <torch/csrc/autograd/graph_task.h>
@@ -37,7 +38,7 @@ struct RowSlicesBackward final : autograd::Node {
       return {Tensor()};
     }
     const auto vector = [&](at::IntArrayRef numbers) {
-      return upload(at::tensor(numbers), pieces[0].device());
+      return upload(host_vector(numbers), pieces[0].device());
     };
     const Tensor rows = pieces.size() == 1 ? pieces[0] : at::cat(pieces);
     return {move_dim(prim::put_ranges(rows, vector(firsts), vector(offsets), row_count, 0, ordered),

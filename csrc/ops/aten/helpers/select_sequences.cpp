@@ -85,8 +85,9 @@ std::vector<Tensor> sequences_of(const Tensor& self) {
   }
   // Views that come several at a time are never replayed, so with no gradient they need only a
   // base.
-  const bool untracked =
-      !self.requires_grad() && !structure_of(self).box && !is_opaque(impl_of(self).values());
+  const bool untracked = !self.requires_grad() && !may_be_differentiated(self) &&
+                         !is_in_transform() && !structure_of(self).box &&
+                         !is_opaque(impl_of(self).values());
   const Jagged x{untracked ? impl_of(self).values() : exposed_values(self), structure_of(self)};
   const Raggedness& raggedness = x.raggedness();
   const int64_t batch = x.batch().guard_int(__FILE__, __LINE__);

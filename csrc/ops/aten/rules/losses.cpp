@@ -1,4 +1,5 @@
 // Losses over classes. Elementwise losses are in pointwise.cpp.
+#include "core/layout/host_vector.h"
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/broadcast.h"
 #include "ops/aten/lists/rules.h"
@@ -73,7 +74,7 @@ Results ctc_loss(Call& call) {
       log_probs.sym_sizes());
   const auto vector = [&](const char* name) {
     const Tensor given = call[name].isTensor() ? on_host(call.tensor(name).flatten())
-                                               : at::tensor(call[name].toIntVector());
+                                               : host_vector(call[name].toIntVector());
     TORCH_CHECK(given.size(0) == log_probs.size(1), "ctc_loss: ", name,
                 " must have one element for each of ", log_probs.size(1), " sequences, but has ",
                 given.size(0));

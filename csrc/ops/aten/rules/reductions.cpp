@@ -1,4 +1,5 @@
 // Reductions over any set of dims.
+#include "core/layout/required_ops.h"
 #include "ops/aten/engine/align.h"
 #include "ops/aten/engine/lists.h"
 #include "ops/aten/engine/run_aligned.h"
@@ -147,6 +148,35 @@ Results pick(Call& call) {
   return reduce<kReducer, kOptions...>(call);
 }
 
+// max and min with a dim. In a large matrix of pairs, the values are read where they lie, so that
+// their gradient needs no transposing.
+template <End kEnd>
+Results extreme(Call& call) {
+  constexpr int64_t kLarge = int64_t{1} << 20;
+  const Tensor self = call.tensor();
+  if (call.find("dim") == nullptr || !is_jagged(self) || self.dim() != 3 ||
+      !records_gradient(self) || !position_of(self).is_first() || !structure_of(self).box ||
+      call.dim(3) == 0 || is_wrapper(impl_of(self).values()) || is_opaque(impl_of(self).values()) ||
+      self.numel() < kLarge) {
+    return pick<reducers::extreme_with_index, kEnd>(call);
+  }
+  const int64_t dim = call.dim(3);
+  const Tensor positions =
+      kEnd == End::Largest ? self.detach().argmax(dim) : self.detach().argmin(dim);
+  const Jagged x = unwrap(self), own = unwrap(positions);
+  const Raggedness& lines = own.raggedness();
+  const Tensor widths = lines.spread(x.structure.box->side(1)->lengths());
+  const Tensor places = lines.spread(x.raggedness().starts()) +
+                        (dim == x.dim() ? own.values * widths + lines.positions()
+                                        : lines.positions() * widths + own.values);
+  const SymInt count = lines.row_count();
+  const Tensor values =
+      prim::take_ranges(x.cells(), places, iota(count + 1, self.device()), count, false);
+  return Results(wrap({values, own.structure}), positions).map([&](const Tensor& result) {
+    return call["keepdim"].toBool() ? result.unsqueeze(dim) : result;
+  });
+}
+
 // For any and all, an empty list of dims means none, not all.
 template <End kEnd>
 Results truth(Call& call) {
@@ -223,8 +253,8 @@ const RuleTable kRules(
         {"jagged::_filled_amin", reduce<reducers::extreme, End::Smallest>, "DKD", kReduction},
         {"jagged::_filled_argmax", reduce<reducers::arg_extreme, End::Largest>, "DKD", kReduction},
         {"jagged::_filled_argmin", reduce<reducers::arg_extreme, End::Smallest>, "DKD", kReduction},
-        {"max", pick<reducers::extreme_with_index, End::Largest>, "DKD", kReduction},
-        {"min", pick<reducers::extreme_with_index, End::Smallest>, "DKD", kReduction},
+        {"max", extreme<End::Largest>, "DKD", kReduction},
+        {"min", extreme<End::Smallest>, "DKD", kReduction},
         {"any _is_any_true", truth<End::Largest>, "DKD", kReduction},
         {"all _is_all_true", truth<End::Smallest>, "DKD", kReduction},
         {"count_nonzero", reduce<reducers::count_nonzero>, "DKD", kReduction},

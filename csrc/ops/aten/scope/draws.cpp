@@ -1,5 +1,6 @@
 #include "ops/aten/scope/draws.h"
 
+#include "core/layout/host_vector.h"
 #include "ops/aten/engine/align.h"
 #include "ops/aten/engine/each_alone.h"
 #include "ops/aten/helpers/select_sequences.h"
@@ -179,7 +180,7 @@ Tensor Draws::noise(const Tensor& like, Fill fill) {
   }
   const Tensor all = made_like(draw.like);
   const Tensor taken =
-      with_batch(take_sequences(with_batch(all, kFirst), at::tensor(places)), position_of(all));
+      with_batch(take_sequences(with_batch(all, kFirst), host_vector(places)), position_of(all));
   // Code that draws from Python's own generator may take another way each time.
   return same_sizes(taken.sym_sizes(), like.sym_sizes()) ? taken : made_like(own);
 }
