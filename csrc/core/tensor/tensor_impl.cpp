@@ -28,8 +28,9 @@ JaggedImpl::JaggedImpl(Tensor values, Structure structure)
 }
 
 Tensor JaggedImpl::make(Tensor values, Structure structure) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!is_wrapper(values) || !is_opaque(innermost(values)),
-                              "torch.func cannot be traced on jagged tensors");
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !(is_wrapper(values) || is_in_transform()) || !is_opaque(innermost(values)),
+      "torch.func cannot trace or functionalize jagged tensors");
   TORCH_CHECK_NOT_IMPLEMENTED(
       !structure.has_levels() || structure.are_levels_in_order(),
       "a list of lists must have its batch in dim 0, and each level before the lists that it "
@@ -160,10 +161,8 @@ at::Layout JaggedImpl::layout_custom() const {
 
 SymIntArrayRef JaggedImpl::sym_sizes_custom() const {
   // A transform asks this of a tensor before it wraps it, and would then apply dense rules to it.
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      !is_in_transform() || (serves_transforms && !structure_.raggedness->opaque()),
-      serves_transforms ? "torch.func cannot be traced on jagged tensors"
-                        : "torch.func needs torch_jagged.enable() for jagged tensors");
+  TORCH_CHECK_NOT_IMPLEMENTED(!is_in_transform() || serves_transforms,
+                              "torch.func needs torch_jagged.enable() for jagged tensors");
   if (is_left_over()) {
     return result().sym_sizes();
   }

@@ -37,8 +37,8 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> Any:
-    """The original wants more than one value for each channel, and in a scope sees one sequence."""
-    if not is_hidden(input) or eps <= 0:
+    """The original counts each channel's values from the sizes. The rule counts the real ones."""
+    if eps <= 0:
         return original(input, mean, variance, weight, bias, training, momentum, eps)
     cudnn = torch.backends.cudnn.enabled
     return torch.batch_norm(input, weight, bias, mean, variance, training, momentum, eps, cudnn)

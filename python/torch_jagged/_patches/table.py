@@ -136,6 +136,8 @@ PATCHES = [
           f"is_grads_batched and {_any_native('output')}", _NO_HOOK),
     *(Patch("torch.autograd.gradcheck", name, transforms.check_on_values, "True", _ANY_RESULT)
       for name in ("gradcheck", "gradgradcheck")),
+    *(Patch(f"torch._functorch.pyfunctorch.{name}Interpreter", "lift", transforms.lift, "True",
+            _NO_HOOK) for name in ("Grad", "Jvp")),
     *(Patch("torch.masked", name, masked.call, _any_native("input", optional=("mask",)), _NO_HOOK)
       for name in masked.NAMES),
     Patch("torch.nn.attention.bias", "causal_lower_right", functional.causal_lower_right,

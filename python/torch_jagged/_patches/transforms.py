@@ -4,6 +4,7 @@ Each function gets the original, and then the arguments of the one that it repla
 
 Private parts of torch, and why no supported way exists:
 - `_pytree`: the transforms take their arguments apart with it, and it has no public name.
+- An interpreter's `_cptr`: it alone can wrap a tensor for its level.
 - `_nested_tensor_size`: autograd compares the shapes of nested tensors by it.
 """
 
@@ -25,6 +26,16 @@ def change_level(original: Original, x: Tensor, level: int) -> Any:
     if type(x) is JaggedTensor:
         return _C.with_wrapped_values(x, lambda values: original(values, level))
     return original(x, level)
+
+
+def lift(_: Original, interpreter: Any, args: Any, kwargs: Any) -> Any:
+    """Brings the operands of an autograd.Function to the innermost level."""
+    wrap = interpreter._cptr.lift
+    return tree_map_only(
+        Tensor,
+        lambda x: _C.with_wrapped_values(x, wrap) if type(x) is JaggedTensor else wrap(x),
+        (args, kwargs),
+    )
 
 
 def add_batch_dim(original: Original, x: Tensor, dim: int, level: int) -> Any:

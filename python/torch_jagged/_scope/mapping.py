@@ -4,6 +4,7 @@ Private parts of torch, and why no supported way exists:
 - `_pytree`: vmap takes its arguments and results apart with it, and it has no public name.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -59,7 +60,8 @@ def flat_vmap(
 ) -> Any:
     if not any(_maps_sequences(x, dim) for x, dim in zip(args, dims, strict=True)):
         return original(func, size, dims, args, spec, out_dims, randomness, **kwargs)
-    run = torch.compiler.disable(_in_scope) if torch.compiler.is_compiling() else _in_scope
+    # A compiled caller may have left this frame to Python, and would still compile the next.
+    run = torch.compiler.disable(_in_scope) if "torch._dynamo" in sys.modules else _in_scope
     return run(func, size, dims, args, spec, out_dims, randomness, kwargs)
 
 

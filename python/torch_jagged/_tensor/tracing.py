@@ -9,6 +9,7 @@ Private parts of torch, and why no supported way exists:
 - `mb_unwrap_functional_tensor`, `_detect_infra_mode`: functionalization has no public interface.
 - `SymInt.node` and its `ShapeEnv`: nothing public states a fact about a symbol without a guard.
 - `_dynamo_*_dynamic_indices`: `mark_dynamic` is private too, and fails on a fixed size.
+- `_are_functorch_transforms_active`, `unimplemented`: neither has a public form.
 - `extract_tensor_metadata_for_cache_key`: the hash must hold what the cache's own keys hold.
 """
 
@@ -80,6 +81,11 @@ def prepare_graph(output: Any) -> None:
 
 
 def flatten(x: Any) -> tuple[list[str], Layout]:
+    if torch._C._are_functorch_transforms_active() and current_translator() is not None:
+        from torch._dynamo.exc import unimplemented
+
+        reason = "a transform of jagged tensors runs eagerly"
+        unimplemented(gb_type="torch.func", context="", explanation=reason, hints=[])
     form, vectors = _C.form_of(x), _C.structure_tensors(x)
     dims, depth, _ = form
     names = ["_values", *OFFSETS[: len(dims)], "_lengths", "_slice_offsets"][: len(vectors) + 1]

@@ -147,7 +147,7 @@ def collate(
             separate fields, unless it is named here: then each tensor is a row.
         dense: The fields to stack. All others are jagged.
         levels: For a field of nested lists, how many levels are ragged even if their lists happen
-            to have one length. It maps names to numbers, or is a number for a sample that is a list.
+            to have one length. It maps names to numbers, or is one number if a sample is a list.
     """
     if jagged is not None and dense is not None:
         raise ValueError("collate: expected `jagged` or `dense`, got both")

@@ -353,3 +353,31 @@ def test_the_gradient_of_attention_holds_no_scores():
     with torch.profiler.profile(profile_memory=True) as trace:
         func.vmap(func.grad(loss), (None, 0))(torch.ones(8), x)
     assert 0 < max(event.cpu_memory_usage for event in trace.events()) < 3000 * 3000
+
+
+def test_autocast():
+    def loss(weight, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            h = F.linear(x, weight)
+        assert h.dtype == torch.bfloat16
+        return h.float().softmax(-2).square().sum()
+
+    parts, weight = sequences(4, dtype=torch.float32), WEIGHT.float()
+    each, x = looped(func.grad(loss), parts)(weight), jagged(parts)
+    assert_close(func.grad(loss)(weight, x), each.sum(0), atol=0.05, rtol=0.05)
+    assert_close(func.vmap(func.grad(loss), (None, 0))(weight, x), each, atol=0.05, rtol=0.05)
+
+
+def test_our_own_functions():
+    def loss(weight, x):
+        h = (x @ weight).reshape(-1, *x.shape[-2:])
+        found = torch_jagged.nearest(h, h.sin(), 2)[0].sum() + torch_jagged.recurrence(0.5, h).sum()
+        return (
+            found
+            + torch_jagged.amax(h, 1, fill=0).sum()
+            + torch_jagged.maxsim(h, weight[None]).sum()
+        )
+
+    x = jagged(parts := sequences(4))
+    for transform in (func.jacrev, func.jacfwd, func.hessian):
+        assert_close(transform(loss)(WEIGHT, x), looped(transform(loss), parts)(WEIGHT).sum(0))

@@ -316,6 +316,20 @@ bool serves_itself(const OperatorHandle& op) {
                                op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd));
 }
 
+// A transform must not meet a jagged tensor, which it would wrap and treat as a dense one.
+void pass_on(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+  if (!keys.has(kJaggedKey) || !is_in_transform()) {
+    return op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kRuleKey), stack);
+  }
+  if (keys.has_any(c10::autocast_dispatch_keyset)) {
+    return op.redispatchBoxed(
+        keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::FuncTorchBatched), stack);
+  }
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd),
+                              op.operator_name(), " does not take jagged tensors under torch.func");
+  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
 void serve_unmarked(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   if (const Scope* scope = Scope::watching()) {
     return scope->watcher.load()->serve(op, stack);
@@ -330,7 +344,7 @@ void serve_unmarked(const OperatorHandle& op, DispatchKeySet keys, Stack* stack)
   // Autocast calls the op again once it has cast. Autograd's threads inherit a scope's key.
   if (traced || !keys.has(kJaggedKey) || keys.has_any(c10::autocast_dispatch_keyset) ||
       (entry == nullptr && serves_itself(op))) {
-    return op.redispatchBoxed(keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, kRuleKey), stack);
+    return pass_on(op, keys, stack);
   }
   run_op(op, entry, stack);
 }

@@ -149,6 +149,11 @@ Results group_norm(Call& call) {
 // The statistics are of all the real rows, which are one batch of the dense op.
 Results batch_norm(Call& call) {
   const Jagged x = unwrap(call.tensor());
+  TORCH_CHECK_VALUE(
+      !call.get<bool>("training").value_or(true) ||
+          !known_equal(x.values.sym_numel(), x.values.sym_size(0)) || x.values.sym_size(0) == 0,
+      "batch_norm: expected more than 1 value per channel when training, but got shape ",
+      call.tensor().sym_sizes());
   // Either way the dense op reads the values as they lie.
   const bool as_stored = x.values.is_contiguous_or_false();
   // The dense backward pass misreads some gradients of shape (1, channels, cells, 1).
