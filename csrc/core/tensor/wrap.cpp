@@ -17,8 +17,11 @@ bool differentiates_only_jagged() {
   const auto* nodes = autograd::get_current_graph_task_exec_info();
   return nodes != nullptr && !nodes->empty() && std::ranges::all_of(*nodes, [](const auto& entry) {
            const auto& [node, info] = entry;
+           // A write to a view lists nodes from outside the graph, which may be gone by now.
            const bool is_wanted =
-               info.captures_ || (info.needed_ && dynamic_cast<autograd::AccumulateGrad*>(node));
+               info.captures_ ||
+               (info.needed_ && autograd::get_current_graph_task_nodes_in_graph()->contains(node) &&
+                dynamic_cast<autograd::AccumulateGrad*>(node));
            // An input that the outputs do not depend on gets a node with no inputs.
            return !is_wanted || node->num_inputs() == 0 ||
                   node->input_metadata(0).is_nested_tensor();
@@ -201,8 +204,16 @@ Tensor reordered(const Tensor& cells, const Box& from, const Box& to, at::IntArr
 } // namespace
 
 bool records_gradient(const Tensor& tensor) {
+  using c10::DispatchKey;
+  using c10::impl::tls_is_dispatch_key_excluded;
+  // Inference mode excludes autograd, but a transform lets it back in for each op that it gets.
+  const auto is_let_back_in = [] {
+    return is_in_transform() &&
+           !tls_is_dispatch_key_excluded(DispatchKey::FuncTorchDynamicLayerFrontMode) &&
+           !tls_is_dispatch_key_excluded(DispatchKey::ADInplaceOrView);
+  };
   return tensor.requires_grad() && at::GradMode::is_enabled() &&
-         !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
+         (!tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality) || is_let_back_in());
 }
 
 bool has_foreign_history(const Tensor& x) {

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _C
 from .._tensor.convert import from_lengths, to_lengths
-from .._tensor.internals import tree_map_only
+from .._tensor.internals import is_transformed, tree_map_only
 from . import compiled
 from .dealing import Dealer
 from .recompute import attend_without_keeping
@@ -133,7 +133,7 @@ def _attend(task: Task, operands: list[tuple[Tensor, Tensor]], scale: float) -> 
     results, room = [], _MOST_KEPT * len(query)
     for group, q, k, v in zip(groups, *blocks, strict=True):
         scores = group.is_query.numel() * k.size(2)
-        if scores <= room or not torch.is_grad_enabled():
+        if scores <= room or not torch.is_grad_enabled() or is_transformed():
             run, room = attend_blocks, room - scores
         else:
             run = attend_without_keeping
@@ -168,7 +168,7 @@ def _flex_attention(
     scale = max(query.size(3), 1) ** -0.5 if scale is None else scale
     with torch.autocast(query.device.type, enabled=False):
         mask_mod, results = block_mask and block_mask.mask_mod, None
-        if compiled.fits(*(rows for rows, _ in operands)):
+        if not is_transformed() and compiled.fits(*(rows for rows, _ in operands)):
             wants_largest = return_aux is not None and return_aux.max_scores
             options = {"scale": scale, "enable_gqa": enable_gqa, "kernel_options": kernel_options}
             results = compiled.attend(operands, score_mod, mask_mod, wants_largest, **options)

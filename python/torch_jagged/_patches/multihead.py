@@ -82,7 +82,12 @@ def forward(
     is_causal: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     parts = _project(module, query, key, value)
-    q, k, v = parts if module.batch_first else [part.transpose(0, 1) for part in parts]
+    is_unbatched = query.dim() == 2 and any(map(is_hidden, (query, key, value)))
+    if is_unbatched:
+        q, k, v = (part[None] for part in parts)
+        key_padding_mask = None if key_padding_mask is None else key_padding_mask[None]
+    else:
+        q, k, v = parts if module.batch_first else [part.transpose(0, 1) for part in parts]
     q, k, v = (t.unflatten(-1, (module.num_heads, -1)).transpose(1, 2) for t in (q, k, v))
     # is_causal promises that attn_mask is the causal mask, so that mask need not be read.
     bias = _bias(q, k, None if is_causal else attn_mask, key_padding_mask)
@@ -111,6 +116,8 @@ def forward(
     output = getattr(module, FROZEN_LINEAR, F.linear)(
         mixed.transpose(1, 2).flatten(2), module.out_proj.weight, module.out_proj.bias
     )
+    if is_unbatched:
+        return output[0], None if weights is None else weights[0]
     return (output if module.batch_first else output.transpose(0, 1)), weights
 
 

@@ -133,8 +133,8 @@ def _values(x: Any) -> Any:
 
 def check_on_values(original: Original, func: Any, inputs: Any, *rest: Any, **options: Any) -> Any:
     """gradcheck and gradgradcheck, of the function from values to values."""
-    given = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-    given = tuple(x.contiguous() if type(x) is JaggedTensor else x for x in given)
+    inputs = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+    given = tuple(x.contiguous() if type(x) is JaggedTensor else x for x in inputs)
 
     def on_values(*dense: Any) -> Any:
         results = func(
@@ -148,8 +148,10 @@ def check_on_values(original: Original, func: Any, inputs: Any, *rest: Any, **op
         is_list = isinstance(results, tuple | list)
         return tuple(map(_values, results)) if is_list else _values(results)
 
-    leaves = tuple(
-        _values(x).detach().requires_grad_(x.requires_grad) if type(x) is JaggedTensor else x
-        for x in given
-    )
+    leaf_of = {  # A tensor that is given twice stays one input.
+        id(x): _values(own).detach().requires_grad_(x.requires_grad)
+        for x, own in zip(inputs, given, strict=True)
+        if type(x) is JaggedTensor
+    }
+    leaves = tuple(leaf_of.get(id(x), x) for x in inputs)
     return original(on_values, leaves, *tree_map_only(JaggedTensor, _values, rest), **options)

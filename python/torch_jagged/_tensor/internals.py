@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor
+from torch.autograd import forward_ad
 
 # Only torch's own pytree knows the containers that libraries register, such as ModelOutput.
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
@@ -14,6 +15,7 @@ __all__ = [
     "concatenate_flat",
     "is_mapped",
     "is_ragged",
+    "is_transformed",
     "reduce_tensor",
     "tree_flatten",
     "tree_map_only",
@@ -30,6 +32,11 @@ def assert_in_graph(holds: Tensor, message: str) -> None:
 def is_mapped(x: Tensor) -> bool:
     """Whether it stands for many tensors under vmap, which has no public test."""
     return bool(torch._C._functorch.is_batchedtensor(x))
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward mode is at work, for which there is no public test."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def concatenate_flat(tensors: list[Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 Private parts of torch, and why no supported way exists:
 - `NestedTensor` and its attributes: torch's tracers know a jagged tensor by that class alone.
+- `get_tensor_symint`: libraries expect that class's registry to know a jagged tensor's lengths.
 - `_disabled_torch_*_impl`: only these switch off the Python hooks that the class inherits.
 - `torch._nested_get_*`: the ops that read a jagged tensor's parts in a graph have no public names.
 - `_tensor_str.printoptions`: the public `set_printoptions` cannot be undone, as it has no getter.
@@ -16,7 +17,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import SymInt, Tensor
-from torch.nested._internal.nested_tensor import NestedTensor
+from torch.nested._internal.nested_tensor import NestedTensor, get_tensor_symint
 
 from .. import _C
 from . import pickling, traced_size, tracing
@@ -76,6 +77,9 @@ class JaggedTensor(NestedTensor):
 
     def __new__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("JaggedTensor: make one with torch.nested, after torch_jagged.enable()")
+
+    def __init__(self, *args: object) -> None:
+        """Python calls this on the result of `torch.Tensor(x)`, which is complete."""
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
@@ -247,8 +251,25 @@ class JaggedTensor(NestedTensor):
     def _ragged_idx(self) -> int:  # type: ignore[override]
         return _C.form_of(self)[0][0]
 
+    @_ragged_idx.setter
+    def _ragged_idx(self, dim: int) -> None:
+        if dim != self._ragged_idx:
+            raise RuntimeError(
+                f"_ragged_idx: expected {self._ragged_idx}, the dim that is ragged, but got {dim}. "
+                "To move that dim, use transpose"
+            )
+
     @property
     def _metadata_cache(self) -> dict[str, Any]:  # type: ignore[override]
+        """Only code that rebuilds the tensor in torch.nested's class reads this, as TensorDict."""
+        dims, depth, position = _C.form_of(self)
+        if len(dims) > 1 or depth or position:
+            raise NotImplementedError(
+                "torch.nested: its own class needs the batch first and one ragged dim, but got "
+                f"shape {tuple(self.shape)}. To store this tensor, use torch.save"
+            )
+        if self._lengths is not None:
+            get_tensor_symint(self._lengths)
         return {}
 
     def _get_max_seqlen(self) -> int:

@@ -316,3 +316,15 @@ assert set(members) <= set(now[1]), set(members) - set(now[1])
 def test_the_table_of_patches_gives_each_a_reason():
     assert all(patch.reason for patch in table.PATCHES)
     assert len({(patch.path, patch.name) for patch in table.PATCHES}) == len(table.PATCHES)
+
+
+def test_idioms_of_torch_nested():
+    torch_jagged.enable()
+    parts = [torch.randn(n, 6) for n in (3, 1, 2)]
+    x = torch.nested.nested_tensor(parts, layout=torch.jagged)
+    x._ragged_idx = 1
+    with pytest.raises(RuntimeError, match="expected 1, the dim that is ragged, but got 2"):
+        x._ragged_idx = 2
+    for sizes in ((-1, -1, 2, 3), (3, -1, 2, -1), (-1, -1, -1, 3)):
+        torch.testing.assert_close(x.view(sizes).unbind(), [part.view(-1, 2, 3) for part in parts])
+    torch.testing.assert_close(torch.Tensor(x).unbind(), parts)

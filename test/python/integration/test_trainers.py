@@ -5,6 +5,7 @@ Two gloo processes on loopback run every trainer, once, and report the samples t
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -147,3 +148,16 @@ def test_tensordict():
 
 if __name__ == "__main__":
     work(Path(sys.argv[1]))
+
+
+def test_tensordict_consolidates_what_it_can_hold():
+    from tensordict import TensorDict
+
+    x = tj.collate([torch.randn(n, 2) for n in (3, 4)])
+    holes = torch.nested.narrow(torch.randn(2, 5), 1, 1, torch.tensor([2, 3]), layout=torch.jagged)
+    for held in (x, x.mT, x[:, 1:], holes):
+        batch = pickle.loads(pickle.dumps(TensorDict(x=held, batch_size=[2]).consolidate()))
+        torch.testing.assert_close(batch["x"].unbind(), held.unbind())
+    for other in (x @ x.mT, tj.from_lengths(x, [0, 2])):
+        with pytest.raises(NotImplementedError, match="needs the batch first and one ragged dim"):
+            TensorDict(x=other, batch_size=[2]).consolidate()

@@ -216,3 +216,24 @@ X = torch.ones(2, 3, 4)
 def test_bad_input(call, message):
     with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
         call()
+
+
+@on_devices
+def test_nan_reaches_no_gradient_through_the_other_scores():
+    queries, documents = sequences(4), sequences(4)
+    queries[2][0, 0] = documents[1][0, 0] = math.nan
+    inputs = [collate(parts).requires_grad_() for parts in (queries, documents)]
+    got = torch.autograd.grad(maxsim(*inputs)[0, 0], inputs)
+    alone = [parts[0].requires_grad_() for parts in (queries, documents)]
+    want = torch.autograd.grad((alone[0] @ alone[1].T).amax(1).sum(), alone)
+    for gradient, first in zip(got, want, strict=True):
+        torch.testing.assert_close(gradient[0], first)
+        assert not gradient[1:].any()
+
+
+@pytest.mark.parametrize("radius", [None, 0.0])
+def test_duplicates_in_many_dims(radius):
+    points = torch.randn(3, 16)[torch.arange(2500) // 1023]
+    distances, indices = nearest(points[None, ::500], points[None], 4, radius=radius)
+    assert not distances.any()
+    assert indices[0].tolist() == [list(range(n, n + 4)) for n in (0, 0, 0, 1023, 1023)]

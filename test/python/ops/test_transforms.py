@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from oracle import LAYOUTS, jagged, sequences, tokens
 from torch import func, nn
 from torch.autograd import forward_ad
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
 import torch_jagged
@@ -381,3 +382,78 @@ def test_our_own_functions():
     x = jagged(parts := sequences(4))
     for transform in (func.jacrev, func.jacfwd, func.hessian):
         assert_close(transform(loss)(WEIGHT, x), looped(transform(loss), parts)(WEIGHT).sum(0))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_transform_differentiates_in_inference_mode(layout):
+    parts = sequences(4)
+    want = func.jacrev(looped(score, parts))(WEIGHT)
+    of_input = [func.grad(score, 1)(WEIGHT, part) for part in parts]
+    curvature = func.hessian(looped(score, parts))(WEIGHT)
+    made_outside = jagged(parts, layout)
+    with torch.inference_mode():
+        for x in (made_outside, jagged(parts, layout)):
+            assert_close(func.jacrev(score)(WEIGHT, x), want)
+            assert_close(func.hessian(score)(WEIGHT, x), curvature)
+            assert_close(func.vmap(func.grad(score), (None, 0))(WEIGHT, x), want)
+            gradient = func.grad(lambda x: score(WEIGHT, x).sum())(x)
+            assert_close(list(gradient.unbind()), of_input)
+
+
+@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
+@pytest.mark.parametrize("place", [0, (slice(None), 0), slice(None, None, 2)])
+def test_a_gradient_for_each_sample_through_a_write_to_a_view(place):
+    def loss(weight, x):
+        h = x @ weight
+        h[place] *= weight[0, 1]
+        return h.sin().sum()
+
+    parts = sequences(4)
+    got = func.vmap(func.grad(loss), (None, 0))(WEIGHT, collate(parts))
+    assert_close(got, looped(func.grad(loss), parts)(WEIGHT))
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("transform", [func.jacrev, func.jacfwd])
+def test_recurrent_layers(kind, transform):
+    rnn = kind(4, 3, 2, batch_first=True, bidirectional=True).double()
+    parts = [torch.randn(n, 4).double() for n in (3, 1, 3, 2)]
+
+    def summary(weight, x):
+        output, state = rnn(x @ weight)
+        return output.sin().sum(1) + torch.cat(list(state[0] if kind is nn.LSTM else state)[:2], 1)
+
+    want = transform(looped(lambda w, part: summary(w, part[None])[0], parts))(WEIGHT)
+    assert_close(transform(summary)(WEIGHT, collate(parts)), want)
+
+
+@pytest.mark.parametrize("transform", [func.jacrev, func.jacfwd, func.hessian])
+def test_flex_attention(transform):
+    def flexible(weight, x):
+        h = (x @ weight)[:, None]
+        return flex_attention(h, h, h, lambda s, b, h, i, k: s * weight[0, 0] + k).sum((1, 2, 3))
+
+    def plain(weight, x):
+        h = x @ weight
+        return ((h @ h.T / 2 * weight[0, 0] + torch.arange(len(h))).softmax(1) @ h).sum()
+
+    parts = sequences(4)
+    want = transform(looped(plain, parts))(WEIGHT)
+    assert_close(transform(flexible)(WEIGHT, collate(parts)), want)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_multihead_attention_takes_a_sequence_without_a_batch_dim(batch_first):
+    attention = nn.MultiheadAttention(4, 2, batch_first=batch_first).double()
+
+    def attend(x):
+        return attention(x, x, x, key_padding_mask=x[:, 0])
+
+    parts = sequences(4)
+    got = func.vmap(attend)(collate(parts))
+    assert_close(list(zip(*got, strict=True)), list(map(attend, parts)))
+
+
+def test_gradcheck_of_a_tensor_that_is_given_twice():
+    x = collate(sequences(2)).requires_grad_()
+    assert torch.autograd.gradcheck(lambda a, b: a * b.sin(), (x, x))

@@ -65,15 +65,18 @@ class Searcher {
         const int used = std::min<int64_t>(kCount<A>, count - q);
         const Reals<A> own = reals_at(&own_norms[q]);
         Reals<A> bounds{};
+        uint32_t open = 0; // A query is done when it has k duplicates.
         for (int lane = 0; lane < used; ++lane) {
-          bounds[lane] = lists_[q + lane].bound().first;
+          const auto [square, index] = lists_[q + lane].bound();
+          bounds[lane] = square;
+          open |= square > 0 || index >= begin ? 1U << lane : 0;
         }
         if (begin == 0 && k <= kMostBounded && rows >= 2 * k) {
           bounds = lesser(bounds, upper_bounds(products.from(0, q), rows, norms, k) +
                                       own * (1 + margin_) + tiny_);
         }
         const Reals<A> cuts = bounds - own * (1 - margin_) + tiny_;
-        const size_t found = sift(products.from(0, q), rows, norms, cuts, (1U << used) - 1);
+        const size_t found = sift(products.from(0, q), rows, norms, cuts, open);
         for (const auto& [r, bits] : std::span(passed_).first(found)) {
           const A* point = others.row(r);
           for_each_bit(bits, [&, index = begin + r](int lane) {

@@ -480,6 +480,16 @@ Tensor reshaped_anywhere(const Tensor& self, SymIntArrayRef sizes, bool must_vie
   if (!is_jagged(self)) {
     return reshape_dense(self, sizes);
   }
+  // As in torch.nested, view(-1, -1, ...) keeps the batch and the dims up to the ragged one.
+  if (const int64_t last = structure_of(self).dim;
+      position_of(self).is_first() && !position_of(self).is_hidden() && last < std::ssize(sizes) &&
+      is_inferred(sizes[last]) && std::ranges::count_if(sizes, is_inferred) > 1) {
+    SymShape named(sizes.begin(), sizes.end());
+    for (int64_t d = 0; d <= last; ++d) {
+      named[d] = is_inferred(named[d]) ? self.sym_size(d) : named[d];
+    }
+    return reshaped_anywhere(self, named, must_view);
+  }
   if (std::optional<Tensor> result = lists::reshaped(self, sizes, must_view, reshaped_anywhere)) {
     return *std::move(result);
   }

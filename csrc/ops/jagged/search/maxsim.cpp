@@ -101,10 +101,14 @@ Two gradients_at_once(In grad, In queries, In documents, In query_offsets, In do
   const Tensor is_filled = lengths_of(document_offsets).unsqueeze(1) > 0;
   // An extra row stands for an empty document's match.
   const Tensor padded = at::constant_pad_nd(documents, {0, 0, 0, 1});
-  const Tensor rows = (kMatches(queries, documents, query_offsets, document_offsets) + starts)
-                          .where(is_filled, at::Scalar(documents.sym_size(0)));
-  const Tensor weights =
-      raggedness_over(query_offsets, queries)->spread(grad).t().where(is_filled, 0).unsqueeze(2);
+  const at::Scalar extra(documents.sym_size(0));
+  const Tensor matched = (kMatches(queries, documents, query_offsets, document_offsets) + starts)
+                             .where(is_filled, extra);
+  const Tensor each = raggedness_over(query_offsets, queries)->spread(grad).t().where(is_filled, 0);
+  // A score without a gradient must not pass on its NaN.
+  const auto is_finite = [](In rows) { return (rows.detach() * 0).sum(1) == 0; };
+  const Tensor counts = (each != 0) | (is_finite(padded).take(matched) & is_finite(queries));
+  const Tensor rows = matched.where(counts, extra), weights = each.unsqueeze(2);
   const Tensor best = padded.index_select(0, rows.flatten()).unflatten_symint(0, rows.sym_sizes());
   return {(best * weights).sum(0),
           at::zeros_like(padded)
