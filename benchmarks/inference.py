@@ -28,8 +28,16 @@ NEW_TOKENS = 16
 Run = Callable[[Rows], Tensor]
 
 
+@functools.cache
+def _minilm() -> Any:
+    """The model and its tokenizer, with random weights if the hub is out of reach."""
+    return importlib.import_module("embed").load_model()
+
+
 @functools.lru_cache(1)
 def _model(name: str, device: torch.device) -> Any:
+    if name == ENCODERS["MiniLM"][0]:
+        return _minilm()[0].to(device)
     transformers = importlib.import_module("transformers")
     transformers.logging.disable_progress_bar()
     kind = transformers.AutoModelForCausalLM if name == DECODER else transformers.BertModel
@@ -49,8 +57,11 @@ def texts_for(name: str, count: int, device: torch.device) -> Rows:
     )
     if name.startswith("cross-encoder") and count > 1:
         texts = [f"{embed.QUERY} [SEP] {text}" for text in texts]
-    tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(name)
-    rows = tokenizer(texts, truncation=True, max_length=embed.MAX_TOKENS).input_ids
+    if name == ENCODERS["MiniLM"][0]:
+        rows = _minilm()[1](texts)
+    else:
+        tokenizer = importlib.import_module("transformers").AutoTokenizer.from_pretrained(name)
+        rows = tokenizer(texts, truncation=True, max_length=embed.MAX_TOKENS).input_ids
     return [torch.tensor(row, device=device) for row in rows]
 
 
@@ -115,6 +126,31 @@ def embedding_row(title: str, name: str, count: int, mode: str, device: torch.de
     return Row(f"{title} {mode}", contenders, 0.1 if int8 else 1e-4)
 
 
+def bfloat16_row(trains: bool, device: torch.device) -> Row:
+    """One padded batch, as a training loop has it, on the model's own SDPA and after `adapt`."""
+    name, count = ENCODERS["MiniLM"]
+
+    def prepare(adapts: bool) -> Thunk:
+        model = copy.deepcopy(_model(name, device)).bfloat16()
+        model = torch_jagged.huggingface.adapt(model) if adapts else model
+        ids, mask = _padded(texts_for(name, 8 if device.type == "cpu" else count, device))
+
+        @torch.set_grad_enabled(trains)
+        def step() -> Tensor:
+            pooled = F.normalize((model(ids, mask)[0] * mask[..., None]).float().sum(1))
+            if trains:
+                model.zero_grad()
+                F.cross_entropy(pooled @ pooled.T, torch.arange(len(ids), device=device)).backward()
+            return pooled
+
+        return step
+
+    contenders = {
+        title: Contender(functools.partial(prepare, title == OURS)) for title in ("padded", OURS)
+    }
+    return Row(f"MiniLM bfloat16 {'training step' if trains else 'forward'}", contenders, 2e-2)
+
+
 def generation_row(device: torch.device) -> Row:
     """Greedy tokens after each of 32 prompts."""
     texts = functools.partial(texts_for, DECODER, 32, device)
@@ -143,6 +179,7 @@ def rows(device: torch.device) -> Iterator[Row]:
     if not importlib.util.find_spec("transformers"):
         return
     yield embedding_row("MiniLM", *ENCODERS["MiniLM"], "eager", device)
+    yield from (bfloat16_row(trains, device) for trains in (False, True))
     for mode in ("float32", "int8") if device.type == "cpu" else ():
         yield embedding_row("one query to MiniLM", ENCODERS["MiniLM"][0], 1, mode, device)
         for title, (name, count) in ENCODERS.items():

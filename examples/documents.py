@@ -55,7 +55,7 @@ def train(path: Path) -> None:
             scores = model(sentences["words"], sentences["weight"].float())
             loss = F.cross_entropy(scores, torch.tensor(batch["label"].to_pylist()))
             optimizer.zero_grad()
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             optimizer.step()
         print(f"epoch {epoch}: loss {loss.item():.4f}")
 

@@ -29,6 +29,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("device") == "emulated":
         devices.register_emulated()
+    if config.getoption("device") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(FailuresAtOnce(config))
     torch.backends.cudnn.allow_tf32 = False  # the tolerances are those of float32
 
 
@@ -41,8 +43,33 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("device"):
-        items[:] = [item for item in items if item.get_closest_marker("devices")]
+    """A GPU's time may run out. So what the emulator cannot show comes first, then one case of
+    each test or op, and then the rest."""
+    if not config.getoption("device"):
+        return
+    seen = set()
+
+    def urgency(item):
+        if item.path.stem in ("test_streams", "test_routes"):
+            return 0
+        kind = item.path, item.originalname, item.callspec.params.get("name")
+        is_first = kind not in seen
+        seen.add(kind)
+        return (1 if item.path.stem == "test_device_kernels" else 2) if is_first else 3
+
+    items[:] = sorted((item for item in items if item.get_closest_marker("devices")), key=urgency)
+
+
+class FailuresAtOnce:
+    """Writes each failure when it happens, in case the run is cut off."""
+
+    def __init__(self, config):
+        self.config = config
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+            terminal.write(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n", flush=True)
 
 
 @pytest.fixture(autouse=True)

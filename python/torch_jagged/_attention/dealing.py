@@ -1,8 +1,8 @@
 """Copies rows from a batch into the blocks of its groups, and back.
 
 A block is (sequences, heads, positions, features). Its shorter sequences repeat their last row. No
-result depends on such a repeat, so each of the two copies is the other's derivative. Under torch.func and
-in forward mode, they are made of plain ops instead.
+result depends on such a repeat, so each of the two copies is the other's derivative.
+Under torch.func and in forward mode, they are made of plain ops instead.
 """
 
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ class Dealer:
             flat = torch.cat([block.flatten(0, 2) for block in blocks])
             blank = flat.new_full(((self.count + 1) * self.heads, flat.size(1)), elsewhere)
             filled = blank.index_put((torch.cat(self.targets()),), flat)
-            return filled.unflatten(0, (-1, self.heads))[:-1]
+            return torch.unflatten(filled, 0, (-1, self.heads))[:-1]
         rows: Tensor = _Collect.apply(self, elsewhere, *blocks)
         return rows
 

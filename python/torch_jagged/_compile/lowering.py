@@ -7,6 +7,7 @@ warns.
 
 Private parts of torch, and why no supported way exists:
 - `OutputGraph.compiler_fn`: a tensor subclass has no hook between Dynamo and the user's backend.
+- `TracingContext`: the public `capture_scalar_outputs` is read only when Dynamo begins.
 - `skip_code`: the public `torch.compiler.disable` would slow every eager call.
 - Sources, `_dynamo_source` and `tensor_to_context`: by these a backend knows an input's symbols.
 """
@@ -23,6 +24,7 @@ import torch
 from torch import SymInt, Tensor, fx
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
+from torch._guards import TracingContext
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from .. import _C
@@ -377,6 +379,9 @@ class _Backend:
         token = lowered.set(True)
         try:
             lowering = _Lowering(dense, examples, self.output)
+            # The graph may read a size from a tensor, as padding does.
+            if mode := TracingContext.get().fake_mode:
+                mode.allow_scalar_outputs = True
             with with_passes():
                 compiled = self.backend(dense, lowering.examples)
         except (_Unserved, NotImplementedError, GuardOnDataDependentSymNode) as reason:

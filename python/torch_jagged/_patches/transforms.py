@@ -109,7 +109,7 @@ def standard_basis(
     )
 
 
-def unflatten_last(original: Original, x: Tensor, dim: int, shape: Sequence[int]) -> Any:
+def unflatten_last(original: Original, x: Tensor, dim: int, shape: Sequence[Any]) -> Any:
     """The last dim of a Jacobian becomes the shape of its input."""
     if not any(type(size) is RaggedSize for size in shape):
         return original(x, dim, shape)

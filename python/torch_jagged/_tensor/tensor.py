@@ -248,7 +248,7 @@ class JaggedTensor(NestedTensor):
         return _C.structure_tensors(self)[-1]
 
     @property
-    def _ragged_idx(self) -> int:  # type: ignore[override]
+    def _ragged_idx(self) -> int:
         return _C.form_of(self)[0][0]
 
     @_ragged_idx.setter

@@ -346,3 +346,14 @@ def test_flops_match_the_dense_count(function, inference):
     parts, m = sequences(WIDTH), torch.randn(4, WIDTH, WIDTH, dtype=torch.float64)
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         assert count(jagged(parts), m) == sum(count(part[None], m[:1]) for part in parts) > 0
+
+
+def test_padding_a_dense_op_and_unpadding():
+    def through_padding(x):
+        padded = x.to_padded_tensor(0.0).sin()
+        return torch.nested.narrow(padded, 1, 0, x.offsets().diff(), layout=torch.jagged) * 2
+
+    compiled = torch.compile(through_padding)
+    for lengths in ((3, 6, 4), (9, 1, 2)):
+        parts = [part.requires_grad_() for part in sequences(3, lengths=lengths)]
+        assert_same(through_padding, compiled, [jagged(parts)], parts)

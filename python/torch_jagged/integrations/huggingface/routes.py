@@ -141,7 +141,7 @@ class Router:
             return False
 
         def sampled(x: Tensor) -> Tensor:
-            return x.detach().unflatten(0, (call.batch, -1))[rows].flatten(0, 1)
+            return torch.unflatten(x.detach(), 0, (call.batch, -1))[rows].flatten(0, 1)
 
         try:
             output, masks = self._on_route(plan)
