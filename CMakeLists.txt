@@ -1,4 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
+if(CMAKE_HOST_WIN32)
+  message(FATAL_ERROR "torch_jagged does not build on Windows. Use Linux, or WSL")
+endif()
 project(torch_jagged LANGUAGES CXX)
 
 option(JAGGED_TESTS "Define the GoogleTest programs, which are built on request" OFF)
