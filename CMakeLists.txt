@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 if(CMAKE_HOST_WIN32)
-  message(FATAL_ERROR "torch_jagged does not build on Windows. Use Linux, or WSL")
+  message(FATAL_ERROR "torch_jagged does not build on Windows. Use Linux, macOS or WSL")
 endif()
 project(torch_jagged LANGUAGES CXX)
 
@@ -54,11 +54,16 @@ endif()
 set_source_files_properties(csrc/core/tracing/transforms.cpp csrc/ops/jagged/mapping.cpp
   PROPERTIES SKIP_PRECOMPILE_HEADERS ON INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/third_party/declarations")
 target_link_libraries(torch_jagged PUBLIC torch::cpu)
-target_link_options(torch_jagged PRIVATE LINKER:--no-undefined)
+if(APPLE) # whose linker allows no undefined symbol anyway
+  set(own_folder @loader_path)
+else()
+  set(own_folder $ORIGIN)
+  target_link_options(torch_jagged PRIVATE LINKER:--no-undefined)
+endif()
 
 # Python has loaded torch's libraries by the time it loads these.
 function(install_library target)
-  set_target_properties(${target} PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH "${own_folder};${own_folder}/../torch/lib")
   install(TARGETS ${target} LIBRARY DESTINATION torch_jagged)
 endfunction()
 install_library(torch_jagged)

@@ -6,9 +6,9 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 BIN := .venv/bin
 BUILD := build/cmake
-CPP_FILES = $(shell find csrc examples include test -regex '.*\.\(cpp\|h\|cu\|cuh\|inc\)')
+CPP_FILES = $(filter %.cpp %.h %.cu %.cuh %.inc,$(shell find csrc examples include test -type f))
 # torch takes the widest of these that the CPU has, up to the one named.
-CAPABILITIES := default avx2 $(if $(shell grep -sm1 avx512vl /proc/cpuinfo),avx512)
+CAPABILITIES := default $(foreach isa,avx2 avx512,$(if $(shell grep -sm1 $(isa) /proc/cpuinfo),$(isa)))
 # Runs a GoogleTest program, with a part of its tests on each core.
 SHARDED = seq 0 $$(($(MAX_JOBS) - 1)) | xargs -P 0 -I {} \
   env OMP_WAIT_POLICY=passive GTEST_TOTAL_SHARDS=$(MAX_JOBS) GTEST_SHARD_INDEX={} $(1) --gtest_brief=1
@@ -25,11 +25,12 @@ test sanitize: export TORCH_CUDA_ARCH_LIST ?= 8.0;9.0
 test sanitize: export JAGGED_NO_SPILLS = 1
 CUDA := ON
 endif
-EMULATED := $(filter x86_64,$(shell uname -m))
+# The emulator switches stacks with x86 instructions.
+EMULATED := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
 # The emulator switches stacks behind the back of ASan, which must then keep none of its own.
 EMULATOR := ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 $(BUILD)/test/emulator
 
-.PHONY: demo test test-large sanitize bench bench-limits lint quick-lint tidy format docs build
+.PHONY: demo quick test test-large test-arm sanitize bench bench-limits lint quick-lint tidy format docs build
 
 demo: build
 	$(BIN)/python examples/embed.py
@@ -44,14 +45,19 @@ test: build
 test-large: build
 	$(BIN)/pytest -q -m large
 
+test-arm: .venv/.requirements
+	tools/test_arm
+
 # libgomp and torch keep memory until exit, which is no leak of ours. The last two programs each
 # have a fault put in, which must be found.
 sanitize: build
-	$(BUILD_TESTS) sanitized_kernel_tests emulated_tests missing_barrier off_by_one
+	$(BUILD_TESTS) sanitized_kernel_tests $(if $(EMULATED),emulated_tests missing_barrier off_by_one)
 	$(call ON_EACH_ISA,ASAN_OPTIONS=detect_leaks=0 $(BUILD)/test/cpp/sanitized_kernel_tests)
+ifneq ($(EMULATED),)
 	$(call SHARDED,$(EMULATOR)/emulated_tests)
 	$(EMULATOR)/missing_barrier --gtest_filter='*RaggedRows/0' 2>&1 | grep -m1 'depends on the'
 	$(EMULATOR)/off_by_one --gtest_filter='*RaggedRows/0' 2>&1 | grep -m1 heap-buffer-overflow
+endif
 
 bench: build .venv/.requirements-bench .venv/.engines
 	PYTHONPATH=examples $(BIN)/python benchmarks/run.py $(ARGS)

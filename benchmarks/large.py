@@ -43,7 +43,7 @@ def attention_row(name: str, queries: Batch, keys: Batch, causal: bool, backward
     def step(attend: Attend) -> Tensor:
         with sdpa_kernel(SDPBackend.MATH):  # keeps the primitive from handing the call to ATen
             output = attend(*operands)
-            return torch.autograd.grad(output, operands, output)[1] if backward else output
+        return torch.autograd.grad(output, operands, output)[1] if backward else output
 
     contenders = {"ATen": plain(partial(step, aten)), OURS: plain(partial(step, ours))}
     return Row(f"own {name}{' + backward' * backward}, {keys.name}", contenders, 2e-2)

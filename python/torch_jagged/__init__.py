@@ -86,7 +86,7 @@ __all__ = [
     "unfreeze",
     "unpack",
 ]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 def __getattr__(name: str) -> ModuleType:

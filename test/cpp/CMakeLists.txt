@@ -31,6 +31,6 @@ endif()
 add_executable(tensor_tests tensor_test.cpp rule_tables_test.cpp aten_eligibility_test.cpp)
 target_link_libraries(tensor_tests PRIVATE torch_jagged GTest::gtest_main)
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT APPLE)
   add_subdirectory(../emulator ../emulator)
 endif()

@@ -30,6 +30,8 @@ const Tensor& innermost(const Tensor& x);
 const Tensor& without_derivatives(const Tensor& x);
 // The same for offsets or lengths. It raises if they differ along a mapped dim.
 const Tensor& layout_vector(const Tensor& vector);
+// The tensor beneath the wrapper of a transform that has returned.
+Tensor without_dead_wrapper(const Tensor& x);
 
 // Null if it has none, as a sparse tensor has.
 inline const c10::Storage& storage_beneath(const Tensor& x) {

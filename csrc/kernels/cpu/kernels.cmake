@@ -21,7 +21,7 @@ function(add_cpu_kernels name)
   set(flags -fvisibility=hidden -ffp-contract=off -fno-math-errno ${ARGN})
 
   add_library(${name} OBJECT ${plain})
-  target_compile_options(${name} PRIVATE $<$<NOT:$<BOOL:${JAGGED_LINT}>>:-fopenmp> ${flags})
+  target_compile_options(${name} PRIVATE $<$<NOT:$<BOOL:${JAGGED_LINT}>>:${TORCH_OPENMP_FLAGS}> ${flags})
   target_link_libraries(${name} PRIVATE torch::headers)
   set(objects $<TARGET_OBJECTS:${name}>)
 

@@ -4,9 +4,6 @@
 #include "core/tracing/front_end.h"
 
 namespace jagged {
-
-Tensor without_dead_wrapper(const Tensor& x);
-
 namespace {
 
 namespace autograd = torch::autograd;

@@ -49,11 +49,12 @@ def with_branch(
     code = function.__code__
     module, definition = _parse(code, function.__qualname__)
     parameters = definition.args
-    if code.co_freevars or parameters.kwarg:
-        raise TypeError("expected a function with no closure and no **keywords")
+    if code.co_freevars:
+        raise TypeError("expected a function with no closure")
     arguments = [p.arg for p in (*parameters.posonlyargs, *parameters.args)]
     arguments += [f"*{parameters.vararg.arg}"] if parameters.vararg else []
     arguments += [f"{p.arg}={p.arg}" for p in parameters.kwonlyargs]
+    arguments += [f"**{parameters.kwarg.arg}"] if parameters.kwarg else []
     _check_names(condition, function)
 
     [branch] = ast.parse(

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._tensor import stock_fields
 from .._tensor.size import RaggedSize
 from .._tensor.tensor import JaggedTensor
 from . import constructors, functional, masked, multihead, packed_sequence, transforms
@@ -117,6 +118,8 @@ PATCHES = [
     _constructor("torch.nested", "nested_tensor", constructors.from_lists, _HOLDS_LISTS),
     _constructor("torch.nested", "as_nested_tensor", constructors.from_strided, _IS_STRIDED),
     _constructor("torch.nested", "nested_tensor_from_jagged", constructors.from_jagged, None),
+    _constructor(f"{_STOCK}.NestedTensor", "__new__", stock_fields.from_table,
+                 "lengths is not None and lengths.dim() == 2"),
     Patch(f"{_STOCK}.NestedTensor", "__torch_function__", constructors.torch_function,
           _MAY_HOLD_NATIVE, "that class takes every call, also one with a native operand"),
     Patch("torch.nn.MultiheadAttention", "forward", multihead.forward, _ATTENDS, _NO_HOOK),

@@ -65,7 +65,7 @@ def _arguments(x: Tensor) -> tuple[int, dict[str, Any]]:
 def _shown_alone(x: Any) -> Tensor:
     """torch saves a tensor's whole storage, where a view's holes and other rows would lie."""
     values = _C.stored_values(x)
-    has_more = x._lengths is not None or values.untyped_storage().nbytes() > values.nbytes
+    has_more = x._shown_lengths is not None or values.untyped_storage().nbytes() > values.nbytes
     shown: Tensor = x
     if has_more and not values.is_meta:
         shown = x.detach().clone().requires_grad_(x.requires_grad)

@@ -4,6 +4,7 @@ Its operators only pass their operands to C++, which has the arithmetic.
 
 Private parts of torch, and why no supported way exists:
 - `SymInt.node`: SymInt has no public test for a nested int, and is built from a node.
+- `_tensor_symint_registry`: only it leads from a size of torch.nested's class to the lengths.
 - `sys._getframe`: a size cannot otherwise tell torch's checks of shapes from the user's branches.
 """
 
@@ -16,6 +17,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import SymInt, Tensor
+from torch.nested._internal.nested_int import NestedIntNode
+from torch.nested._internal.nested_tensor import _tensor_symint_registry
 
 from .. import _C
 
@@ -93,13 +96,13 @@ class RaggedNumber:
     def _combine(a: Any, code: int, b: Any) -> Any:
         if not _are_numbers(a, b):
             return NotImplemented
-        result = _C.arithmetic(_operand(a), code, _operand(b))
+        result = _C.arithmetic(_operand(a, b), code, _operand(b, a))
         return RaggedFloat(result) if isinstance(result, Tensor) else RaggedSize.if_ragged(result)
 
     def _compare(self, code: int, other: Any) -> Any:
         if not _are_numbers(other):
             return NotImplemented
-        answers = _C.compare(_operand(self), code, _operand(other))
+        answers = _C.compare(_operand(self, other), code, _operand(other, self))
         if isinstance(answers, bool):
             return answers
         # torch's own Python compares sizes to check shapes, and means the whole batch.
@@ -177,7 +180,18 @@ def _are_numbers(*operands: Any) -> bool:
     return all(isinstance(operand, int | float | SymInt | RaggedFloat) for operand in operands)
 
 
-def _operand(number: Any) -> Any:
+def _from_stock(node: NestedIntNode, batch: int) -> RaggedSize:
+    """torch.nested's size stands for a tensor of offsets or of lengths, without saying which."""
+    for vector, size in list(_tensor_symint_registry.items()):
+        if size.node.t_id == node.t_id:
+            lengths = vector.diff() if len(vector) == batch + 1 else vector
+            return RaggedSize.of(lengths.to("cpu", torch.int64) * node.coeff)
+    raise RuntimeError(f"the size {node} of torch.nested has no lengths, since its tensor is gone")
+
+
+def _operand(number: Any, partner: Any) -> Any:
+    if type(number) is SymInt and isinstance(number.node, NestedIntNode):
+        return _from_stock(number.node, len(partner.each()))
     return number.values if type(number) is RaggedFloat else number
 
 

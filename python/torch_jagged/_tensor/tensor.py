@@ -20,7 +20,7 @@ from torch import SymInt, Tensor
 from torch.nested._internal.nested_tensor import NestedTensor, get_tensor_symint
 
 from .. import _C
-from . import pickling, traced_size, tracing
+from . import pickling, stock_fields, traced_size, tracing
 from .size import RaggedNumber, RaggedSize
 from .size_calls import assign_number
 from .warnings import warn
@@ -78,8 +78,8 @@ class JaggedTensor(NestedTensor):
     def __new__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("JaggedTensor: make one with torch.nested, after torch_jagged.enable()")
 
-    def __init__(self, *args: object) -> None:
-        """Python calls this on the result of `torch.Tensor(x)`, which is complete."""
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        """Python calls this on a tensor that is complete, such as `torch.Tensor(x)`."""
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
@@ -201,7 +201,8 @@ class JaggedTensor(NestedTensor):
         if type(self._offsets) is not Tensor or self.is_meta:
             return f"JaggedTensor({', '.join(facts)})"
         dims, depth, position = _C.form_of(self)
-        lengths = self._offsets.diff() if self._lengths is None or depth else self._lengths
+        lengths = self._shown_lengths
+        lengths = self._offsets.diff() if lengths is None or depth else lengths
         more = ", ..." if len(lengths) > _SHOWN_LENGTHS else ""
         facts.insert(1, f"lengths=[{', '.join(map(str, lengths[:_SHOWN_LENGTHS].tolist()))}{more}]")
         batch = _C.rebuild(self._values, _C.structure_tensors(self), (dims, depth, 0))
@@ -239,9 +240,18 @@ class JaggedTensor(NestedTensor):
         return _C.structure_tensors(self)[0]
 
     @property
-    def _lengths(self) -> Tensor | None:  # type: ignore[override]
+    def _shown_lengths(self) -> Tensor | None:
+        """None unless it has holes."""
         spare = _C.structure_tensors(self)[len(_C.form_of(self)[0]) :]
         return spare[0] if spare else None
+
+    @property
+    def _lengths(self) -> Tensor | None:  # type: ignore[override]
+        is_table = stock_fields.needs_table(self)
+        lengths = stock_fields.table_of(self) if is_table else self._shown_lengths
+        if lengths is not None:
+            get_tensor_symint(lengths)
+        return lengths
 
     @property
     def _slice_offsets(self) -> Tensor:
@@ -261,15 +271,6 @@ class JaggedTensor(NestedTensor):
 
     @property
     def _metadata_cache(self) -> dict[str, Any]:  # type: ignore[override]
-        """Only code that rebuilds the tensor in torch.nested's class reads this, as TensorDict."""
-        dims, depth, position = _C.form_of(self)
-        if len(dims) > 1 or depth or position:
-            raise NotImplementedError(
-                "torch.nested: its own class needs the batch first and one ragged dim, but got "
-                f"shape {tuple(self.shape)}. To store this tensor, use torch.save"
-            )
-        if self._lengths is not None:
-            get_tensor_symint(self._lengths)
         return {}
 
     def _get_max_seqlen(self) -> int:

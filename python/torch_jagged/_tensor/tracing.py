@@ -88,7 +88,8 @@ def flatten(x: Any) -> tuple[list[str], Layout]:
         unimplemented(gb_type="torch.func", context="", explanation=reason, hints=[])
     form, vectors = _C.form_of(x), _C.structure_tensors(x)
     dims, depth, _ = form
-    names = ["_values", *OFFSETS[: len(dims)], "_lengths", "_slice_offsets"][: len(vectors) + 1]
+    names = ["_values", *OFFSETS[: len(dims)], "_shown_lengths", "_slice_offsets"]
+    del names[len(vectors) + 1 :]
     # The number of rows changes with every batch, so no graph should be specialised to it.
     setattr(x._values, _CHANGING_DIMS, {dims[depth] - 1})
     for vector in vectors[1:] if depth else ():

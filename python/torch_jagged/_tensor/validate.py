@@ -40,7 +40,7 @@ def rows_first(op: str, given: Tensor) -> Any:
 
 def parts_of(op: str, given: Tensor) -> Parts:
     x = rows_first(op, given)
-    packed = x if x._lengths is None else x.contiguous()
+    packed = x if x._shown_lengths is None else x.contiguous()
     return Parts(packed.values(), packed.offsets())
 
 

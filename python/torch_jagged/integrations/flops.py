@@ -35,7 +35,9 @@ def _pair_apply(pairs: Tensor, b: Tensor, *_: Any, **__: Any) -> int:
     return 2 * pairs.numel() * b.size(-1)
 
 
-@register_flop_formula([_ops._attention, _ops._attention_with_remainder], get_raw=True)
+@register_flop_formula(
+    [_ops._attention, _ops._attention_with_remainder, _ops._attention_without_flash], get_raw=True
+)
 def _attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **_: Any) -> int:
     return 2 * _cells(*rest[:2]) * query.size(1) * (query.size(2) + value.size(2))
 

@@ -42,17 +42,46 @@ def test_the_eager_answer(name):
         torch.testing.assert_close(fast(x), function(x))
 
 
+def clear_the_second_half(t, j):
+    t[:, j // 2 :] = 0
+
+
+def store_the_size(t, j):
+    t[:, :1] = j
+
+
+def clear_the_last_row(t, j):
+    t[:, j - 1] = 0
+
+
+def add_in_the_middle(t, j):
+    t[:, j // 2, 0] += 1
+
+
+def scale_by_the_size(t, j):
+    t *= j
+
+
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
 @pytest.mark.parametrize(
-    "statement",
-    ["t[:, j // 2 :] = 0", "t[:, :1] = j", "t[:, j - 1] = 0", "t[:, j // 2, 0] += 1", "t *= j"],
+    "write",
+    [
+        clear_the_second_half,
+        store_the_size,
+        clear_the_last_row,
+        add_in_the_middle,
+        scale_by_the_size,
+    ],
 )
-def test_a_write_that_uses_the_size(statement, compiler):
-    names = {}
-    exec(f"def function(x):\n t, j = x * 2, x.size(1)\n {statement}\n return t", names)
-    fast = torch.compile(names["function"], backend=compiler)
+def test_a_write_that_uses_the_size(write, compiler):
+    def function(x):
+        t = x * 2
+        write(t, x.size(1))
+        return t
+
+    fast = torch.compile(function, backend=compiler)
     for x in (batch(3, 4), batch(6, 2, 5)):
-        torch.testing.assert_close(fast(x), names["function"](x))
+        torch.testing.assert_close(fast(x), function(x))
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])

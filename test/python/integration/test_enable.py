@@ -275,6 +275,19 @@ def test_stock_tensors_give_stock_results(layout):
     assert before == after
 
 
+@pytest.mark.parametrize("layout", ["packed", "holes"])
+def test_sizes_compare_with_those_of_a_stock_tensor(layout):
+    parts = sequences(2, lengths=(3, 1, 4))
+    stock, longer = jagged(parts, layout), jagged(sequences(2, lengths=(4, 2, 5)), layout)
+    torch_jagged.enable()
+    x = jagged(parts)
+    assert x.shape == stock.shape == x.shape != longer.shape
+    assert x.size(1) < longer.size(1)
+    assert longer.size(1) - x.size(1) == 1
+    torch.testing.assert_close(x, stock)
+    torch.testing.assert_close(stock, x)
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -146,18 +146,17 @@ def test_tensordict():
     assert batch.clone().to("cpu", torch.float64)["x"].dtype == torch.float64
 
 
-if __name__ == "__main__":
-    work(Path(sys.argv[1]))
-
-
-def test_tensordict_consolidates_what_it_can_hold():
+def test_tensordict_consolidates_any_raggedness():
     from tensordict import TensorDict
 
     x = tj.collate([torch.randn(n, 2) for n in (3, 4)])
     holes = torch.nested.narrow(torch.randn(2, 5), 1, 1, torch.tensor([2, 3]), layout=torch.jagged)
-    for held in (x, x.mT, x[:, 1:], holes):
-        batch = pickle.loads(pickle.dumps(TensorDict(x=held, batch_size=[2]).consolidate()))
-        torch.testing.assert_close(batch["x"].unbind(), held.unbind())
-    for other in (x @ x.mT, tj.from_lengths(x, [0, 2])):
-        with pytest.raises(NotImplementedError, match="needs the batch first and one ragged dim"):
-            TensorDict(x=other, batch_size=[2]).consolidate()
+    pairs, lists = x @ x.mT, tj.from_lengths(x, [0, 2])
+    for held in (x, x.mT, x[:, 1:], holes, pairs, pairs[:, 1:, :-1], lists, x.transpose(0, 2)):
+        batch = TensorDict(x=held, batch_size=[2]).consolidate()
+        for copy in (batch, pickle.loads(pickle.dumps(batch))):
+            torch.testing.assert_close(copy["x"], held)
+
+
+if __name__ == "__main__":
+    work(Path(sys.argv[1]))

@@ -8,6 +8,7 @@ import devices
 import pytest
 import torch
 import torch.nn.functional as F
+from cases import EVERY, program_of
 from oracle import (
     LAYOUTS,
     LENGTHS,
@@ -18,7 +19,6 @@ from oracle import (
     offsets_of,
     sequences,
 )
-from test_operators import EVERY, program_of
 from test_primitives import ARGUMENTS
 from torch.nested import nested_tensor, nested_tensor_from_jagged
 
@@ -50,15 +50,7 @@ def test_a_raggedness_waits_once_at_most(device):
             assert waits() == allowed, i
 
 
-# These make new lengths on the device, or compute with the ragged size.
-MAY_WAIT = (
-    *("j), 2) * s", "** -0.5", "j**-0.5", "max=j / 4", "-j % 4"),
-    *("pad(p, (j", "split([1, j", "chunk(2, 1", "prepend", "diagonal(", "cat([p"),
-    *("reflect", "replicate", "circular", "stft(F.pad", "adaptive_"),
-)
-
-
-@pytest.mark.parametrize("case", [c for c in EVERY if not any(word in c for word in MAY_WAIT)])
+@pytest.mark.parametrize("case", [c for c in EVERY if not c.may_wait])
 def test_an_op_waits_no_more_than_the_dense_one(case, device):
     """Forward and backward, once the operands exist."""
     program, arguments, weight = program_of(case)

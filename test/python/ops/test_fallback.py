@@ -43,6 +43,13 @@ def positive_rows(x: torch.Tensor) -> torch.Tensor:
     return rows
 
 
+@torch.library.custom_op("fallback_test::first_rows", mutates_args=())
+def first_rows(x: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    if len(x) != 1:
+        raise ValueError("expected a batch of one")
+    return x[:, : counts[0]].clone()
+
+
 def gram(x):
     return x @ x.mT + torch.eye(x.size(1))
 
@@ -80,6 +87,13 @@ def test_an_op_that_takes_no_batch_dim():
     with pytest.warns(FallbackWarning, match="without a batch dim"):
         got = positive_rows(jagged(parts))
     assert got.tolist() == [positive_rows(part).tolist() for part in parts]
+
+
+def test_an_op_that_takes_only_a_batch_of_one():
+    parts, counts = sequences(2, lengths=(4, 2, 5)), [3, 2, 1]
+    with pytest.warns(FallbackWarning):
+        got = first_rows(jagged(parts), torch.tensor(counts))
+    assert got.tolist() == [part[:n].tolist() for part, n in zip(parts, counts, strict=True)]
 
 
 def test_it_warns_once_at_the_users_line():

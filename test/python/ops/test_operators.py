@@ -1,12 +1,9 @@
-"""Each case of cases.py against the per-sequence loop, over layouts and dtypes."""
-
-import re
+"""Each case of the package `cases` against the per-sequence loop, over layouts and dtypes."""
 
 import pytest
 import torch
-import torch.nn.functional as F
-from cases import FAMILIES, FULL_PRECISION, IN_SCOPE, NEED_ROWS, WRITES
-from oracle import LAYOUTS, LENGTHS, OTHER_LENGTHS, TOLERANCE, check, sequences, tokens
+from cases import ANY_LENGTHS, EVERY, FULL_PRECISION, IN_SCOPE, WRITES, program_of
+from oracle import LAYOUTS, LENGTHS, OTHER_LENGTHS, TOLERANCE, check
 
 from torch_jagged import batched
 
@@ -14,45 +11,12 @@ pytestmark = [
     pytest.mark.devices,
     pytest.mark.filterwarnings("error::torch_jagged.FallbackWarning"),
 ]
-ANY_LENGTHS = [case for family in FAMILIES.values() for case in family]
-EVERY = ANY_LENGTHS + NEED_ROWS + FULL_PRECISION
 
 
-def heads(x):
-    return x.unflatten(-1, (2, -1)).transpose(1, 2)
-
-
-def program_of(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, writes=False):
-    weight = torch.randn(9, 6).to(dtype).requires_grad_()
-
-    def program(x, y, z, s, i, c, m, weight=weight):
-        names = {"torch": torch, "F": F, "h": heads, "sdpa": F.scaled_dot_product_attention}
-        names |= {"x": x, "y": y, "z": z, "s": s, "i": i, "c": c, "m": m, "w": weight}
-        names |= {"j": x.size(1), "k": z.size(1), "p": x @ z.mT}
-        if re.search(r"\bg\b", case):
-            names["g"] = heads(x) @ heads(z).mT
-        if not writes:
-            return eval(case, names)
-        names["t"] = x if x.is_nested else x.clone()  # a jagged argument is no leaf
-        exec(case, names)
-        return names["t"]
-
-    arguments = (
-        sequences(6, lengths=lengths, dtype=dtype),
-        sequences(6, lengths=lengths, dtype=dtype),
-        sequences(6, lengths=other, dtype=dtype),
-        sequences(lengths=lengths, dtype=dtype),
-        tokens(6, lengths),
-        torch.randn(len(lengths), 6).to(dtype),
-        torch.randn(len(lengths), 6, 6).to(dtype),
-    )
-    return program, arguments, weight
-
-
-def run(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, writes=False, **options):
-    program, arguments, weight = program_of(case, lengths, other, dtype, writes)
+def run(case, lengths=LENGTHS, other=OTHER_LENGTHS, dtype=torch.float64, **options):
+    program, arguments, weight = program_of(case, lengths, other, dtype)
     if options.pop("scoped", False):
-        if "max_norm" in case:
+        if case.uses("max_norm"):
             pytest.skip("it writes to the table, which the scope leaves to the loop")
         program = batched(program, per_sequence=("c", "m"))
     check(program, *arguments, parameters=[weight], **options)
@@ -67,9 +31,9 @@ def test_layouts(case, layout):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("case", EVERY)
 def test_dtypes(case, dtype):
-    if "complex" in case and dtype != torch.float32:
+    if case.uses("complex") and dtype != torch.float32:
         pytest.skip("no complex type of this width")
-    if ("cdist" in case or case in FULL_PRECISION) and dtype != torch.float32:
+    if (case.uses("cdist") or case in FULL_PRECISION) and dtype != torch.float32:
         pytest.skip("the dense op lacks this dtype")
     # Half types have ties, among which the dense op may choose another index.
     order = 1 if dtype == torch.float32 else 0
@@ -97,7 +61,7 @@ def test_without_kernels(case, route):
 
 @pytest.mark.parametrize("case", EVERY)
 def test_second_derivatives(case):
-    if any(name in case for name in ("cdist", "embedding_bag")):
+    if case.uses("cdist", "embedding_bag"):
         pytest.skip("the dense op has none")
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         run(case, order=2, tol=1e-6)
@@ -106,9 +70,9 @@ def test_second_derivatives(case):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("case", WRITES)
 def test_writes(case, layout):
-    run(case, writes=True, layout=layout, order=2)
+    run(case, layout=layout, order=2)
     with torch.inference_mode():
-        run(case, writes=True, layout=layout, order=0)
+        run(case, layout=layout, order=0)
 
 
 @pytest.mark.parametrize("layout", ["packed", "holes"])
@@ -131,6 +95,6 @@ def test_a_scope_whose_sizes_all_coincide(case):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("case", WRITES)
 def test_writes_in_a_scope(case, layout):
-    run(case, writes=True, layout=layout, scoped=True, order=2)
+    run(case, layout=layout, scoped=True, order=2)
     with torch.inference_mode():
-        run(case, writes=True, layout=layout, scoped=True, order=0)
+        run(case, layout=layout, scoped=True, order=0)

@@ -81,7 +81,13 @@ ARGUMENTS = {
 }
 FUSED = {
     **dict.fromkeys(
-        ("_attention", "_attention_with_remainder", "_attention_on_cache"), attention_fields
+        (
+            "_attention",
+            "_attention_with_remainder",
+            "_attention_without_flash",
+            "_attention_on_cache",
+        ),
+        attention_fields,
     ),
     **dict.fromkeys(
         ("_attention_backward", "_attention_backward_with_tables"),

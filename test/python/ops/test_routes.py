@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from aten_stand_ins import calls_of
 from oracle import check, offsets_of, sequences
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_jagged
 
@@ -78,6 +79,21 @@ def test_flash_gets_the_windows(left, right):
         return ops.attention(q, k, k, *offsets, **options)
 
     assert on_both_devices(attend, *operands()) == [FORWARD, BACKWARD]
+
+
+@pytest.mark.parametrize("flash", [True, False])
+def test_backward_follows_the_route_of_forward(flash):
+    def allowing(allowed):
+        return sdpa_kernel([SDPBackend.MATH, *[SDPBackend.FLASH_ATTENTION] * allowed])
+
+    def step():
+        q, k, *offsets = operands()
+        with allowing(flash):
+            output = ops.attention(q.requires_grad_(), k, k, *offsets)
+        with allowing(not flash):
+            output.sum().backward()
+
+    assert calls_of(step)[1] == [FORWARD, BACKWARD] * flash
 
 
 def test_our_backward_pass_can_follow_flash():

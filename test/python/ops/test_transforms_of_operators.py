@@ -1,10 +1,9 @@
-"""Each case of cases.py under torch.func, against the same transform of the per-sequence loop."""
+"""Each of the `cases` under torch.func, against the same transform of the per-sequence loop."""
 
 import pytest
 import torch
-from cases import WRITES
+from cases import EVERY, WRITES, program_of
 from oracle import LAYOUTS, as_tuple, jagged
-from test_operators import EVERY, program_of
 from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
 
@@ -25,10 +24,10 @@ class Problem:
     """The case as a function of dense leaves: its weight, and every floating argument."""
 
     def __init__(self, case):
-        if "max_norm" in case:
+        if case.uses("max_norm"):
             pytest.skip("it writes to the table")
-        self.program, self.arguments, weight = program_of(case, writes=case in WRITES)
-        self.layout = LAYOUTS[len(case) % len(LAYOUTS)]
+        self.program, self.arguments, weight = program_of(case)
+        self.layout = LAYOUTS[len(case.__name__) % len(LAYOUTS)]
         x, y, z, s, self.ids, c, m = self.arguments
         self.leaves = (x, y, z, s, c, m, weight.detach())
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import pickle
+from operator import setitem
 
 import pytest
 import torch
@@ -192,22 +193,34 @@ def test_slicing_in_a_loop_frees_the_earlier_slices(mode):
 
 
 @pytest.mark.parametrize(
-    ("statement", "error", "message"),
+    ("write", "error", "message"),
     [
-        ("table[j].zero_()", RuntimeError, "it is a copy"),
-        ("table[j, 0] = 0", (TypeError, RuntimeError), "batched"),
-        ("table[j + 5]", IndexError, "index 10 of sequence 1 is out of bounds"),
-        ("table[:3, j].zero_()", IndexError, "unclear whether a dim of size 3 is the batch"),
-        ("table[:3].select(1, j).zero_()", IndexError, "unclear whether a dim of size 3"),
-        ("x.select(0, j % 3).zero_()", IndexError, "batch dim must be one number"),
-        ("x[:, j] = 0", IndexError, "out of bounds"),
-        ("x[:, j / 2] = 0", TypeError, "must be an integer"),
-        ("x[j % 3] = 0", IndexError, "batch dim must be one number"),
+        (lambda x, table, j: table[j].zero_(), RuntimeError, "it is a copy"),
+        (lambda x, table, j: setitem(table, (j, 0), 0), (TypeError, RuntimeError), "batched"),
+        (lambda x, table, j: table[j + 5], IndexError, "index 10 of sequence 1 is out of bounds"),
+        (
+            lambda x, table, j: table[:3, j].zero_(),
+            IndexError,
+            "unclear whether a dim of size 3 is the batch",
+        ),
+        (
+            lambda x, table, j: table[:3].select(1, j).zero_(),
+            IndexError,
+            "unclear whether a dim of size 3",
+        ),
+        (
+            lambda x, table, j: x.select(0, j % 3).zero_(),
+            IndexError,
+            "batch dim must be one number",
+        ),
+        (lambda x, table, j: setitem(x, (slice(None), j), 0), IndexError, "out of bounds"),
+        (lambda x, table, j: setitem(x, (slice(None), j / 2), 0), TypeError, "must be an integer"),
+        (lambda x, table, j: setitem(x, j % 3, 0), IndexError, "batch dim must be one number"),
     ],
 )
-def test_a_bad_ragged_position_changes_nothing(statement, error, message):
+def test_a_bad_ragged_position_changes_nothing(write, error, message):
     x, table = jagged([torch.ones(n, 6) for n in (3, 5, 2)]), torch.ones(9, 6)
     with pytest.raises(error, match=message):
-        exec(statement, {"x": x, "table": table, "j": x.size(1)})
+        write(x, table, x.size(1))
     assert x.eq(1).all()
     assert table.eq(1).all()

@@ -96,7 +96,7 @@ class Worker {
           extent = take_outliers(row, depth, extent, r, spare, outliers_);
           row = spare;
         }
-        quantisations_[r] = Quantisation::of(extent, Format::kLevels);
+        quantisations_[r] = Quantisation::of(extent, Format::kLeast, Format::kLevels);
       }
       pack_row(row, inputs_.row(b) + (r - starts_[b]) * kPanel, quantisations_[r]);
     }
@@ -288,14 +288,15 @@ void run_floats(Linear problem) {
 }
 
 void linear(const Linear& problem) {
+#if defined(CPU_CAPABILITY_AVX512) || defined(__aarch64__)
+  if (problem.uses_dot_products && problem.type == WeightType::Int8 && DotInt8::is_available()) {
+    return run<DotInt8>(problem);
+  }
+#endif
 #ifdef CPU_CAPABILITY_AVX512
-  if (problem.uses_dot_products) {
-    if (problem.type == WeightType::Int8 && DotInt8::is_available()) {
-      return run<DotInt8>(problem);
-    }
-    if (problem.type == WeightType::BFloat16 && DotBFloat16::is_available()) {
-      return run<DotBFloat16>(problem);
-    }
+  if (problem.uses_dot_products && problem.type == WeightType::BFloat16 &&
+      DotBFloat16::is_available()) {
+    return run<DotBFloat16>(problem);
   }
 #endif
   problem.type == WeightType::Int8 ? run<PlainInt8>(problem) : run_floats(problem);

@@ -6,8 +6,8 @@
 namespace jagged::kernels::cpu::CPU_CAPABILITY {
 
 constexpr int64_t kWidth = Floats::size();
-// The block of results that stays in registers: 12 of AVX2's 16, or 24 of AVX-512's 32.
-constexpr int kRows = kRegisterBytes == 64 ? 12 : 6;
+// The block of results that stays in registers: 12 of 16, or 24 of 32.
+constexpr int kRows = kVectorRegisters * 3 / 8;
 constexpr int64_t kColumns = 2 * kWidth;
 constexpr int64_t kGroup = kPanel * kPanel; // words of weights
 

@@ -7,6 +7,10 @@
 #include "kernels/cpu/linear.h"
 #include "kernels/cpu/simd/vec.h"
 
+#if defined(__aarch64__) && !defined(__ARM_FEATURE_DOTPROD)
+#include <sys/auxv.h>
+#endif
+
 namespace jagged::kernels::cpu::CPU_CAPABILITY {
 
 using Floats = at::vec::Vectorized<float>;
@@ -40,13 +44,13 @@ struct HalvedWeights : Float32 {
 template <class Format>
 concept SumsInRuns = requires { Format::end_run; };
 
-// Inputs are unsigned bytes up to kLevels + 1, and weights signed ones.
+// Inputs are bytes from kLeast to kLeast + kLevels + 1, and weights signed ones.
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 // Each half of a word sums its products over a run; see kInt8Run. Assembly keeps the compiler from
 // reordering the sums, for which it lacks the registers.
 struct PlainInt8 : Float32 {
   static constexpr WeightType kType = WeightType::Int8;
-  static constexpr float kLevels = 126;
+  static constexpr float kLeast = 0, kLevels = 126;
 #ifdef CPU_CAPABILITY_AVX512
   using Register = __m512i;
 #else
@@ -71,7 +75,7 @@ struct PlainInt8 : Float32 {
 #else
 struct PlainInt8 {
   static constexpr WeightType kType = WeightType::Int8;
-  static constexpr float kLevels = 254;
+  static constexpr float kLeast = 0, kLevels = 254;
   static constexpr int kSteps = 4;
   static C10_ALWAYS_INLINE Words input_part(const Words& word, int step) {
     return (word >> Words(8 * step)) & Words(0xFF);
@@ -99,12 +103,32 @@ struct DotBFloat16 : Float32 {
 
 struct DotInt8 : Float32 {
   static constexpr WeightType kType = WeightType::Int8;
-  static constexpr float kLevels = 254;
+  static constexpr float kLeast = 0, kLevels = 254;
   static bool is_available() { return __builtin_cpu_supports("avx512vnni"); }
   static C10_ALWAYS_INLINE Words add(__m512i sum, __m512i input, __m512i weight) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(input), "v"(weight));
     return sum;
   }
+};
+#elif defined(__aarch64__)
+// Arm's instruction takes signed bytes on both sides.
+struct DotInt8 : Float32 {
+  static constexpr WeightType kType = WeightType::Int8;
+  static constexpr float kLeast = -128, kLevels = 254;
+#ifdef __ARM_FEATURE_DOTPROD
+  static bool is_available() { return true; }
+  static C10_ALWAYS_INLINE Words add(int32x4_t sum, int32x4_t input, int32x4_t weight) {
+    return vdotq_s32(sum, vreinterpretq_s8_s32(input), vreinterpretq_s8_s32(weight));
+  }
+#else
+  static bool is_available() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+  static C10_ALWAYS_INLINE Words add(int32x4_t sum, int32x4_t input, int32x4_t weight) {
+    asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+        : "+w"(sum)
+        : "w"(input), "w"(weight));
+    return sum;
+  }
+#endif
 };
 #endif
 

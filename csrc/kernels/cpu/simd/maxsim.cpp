@@ -8,7 +8,7 @@ namespace {
 
 // A tile has a row for each of a document's, and a lane for each of a panel of the queries' rows.
 template <class A>
-constexpr int64_t kPanel = kLanes<A> * (kRegisterBytes == 64 ? 4 : 2);
+constexpr int64_t kPanel = kLanes<A> * (kVectorRegisters / 8);
 constexpr int64_t kRows = 96;
 // A task is one document and a group of whole queries, with about this many rows.
 constexpr int64_t kRowsOfGroup = 1024;

@@ -83,10 +83,10 @@ struct Quantisation {
   float scale, zero, inverse;
 
   // The bytes reach one level more, since the zero is rounded up to a whole one.
-  static Quantisation of(const RowExtent& extent, float levels) {
+  static Quantisation of(const RowExtent& extent, float least, float levels) {
     const float scale = extent.highest / levels - extent.lowest / levels;
     const float inverse = scale > 1e-30F ? 1 / scale : 0;
-    return {scale, std::ceil(-extent.lowest * inverse), inverse};
+    return {scale, least + std::ceil(-extent.lowest * inverse), inverse};
   }
 };
 

@@ -3,9 +3,9 @@
 namespace jagged::kernels::cpu::CPU_CAPABILITY {
 namespace {
 
-// The block of c that stays in registers: 12 of AVX2's 16, or 24 of AVX-512's 32.
+// The block of c that stays in registers: 12 of 16, or 24 of 32.
 constexpr int kRows = 6;
-constexpr int kVectors = sizeof(Vec<float>) >= 64 ? 4 : 2;
+constexpr int kVectors = kVectorRegisters / 8;
 
 template <class A>
 struct Panel {

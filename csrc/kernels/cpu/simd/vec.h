@@ -22,6 +22,12 @@ constexpr int kRegisterBytes = 32;
 constexpr int kRegisterBytes = 16;
 #endif
 
+#if defined(CPU_CAPABILITY_AVX512) || defined(__aarch64__)
+constexpr int kVectorRegisters = 32;
+#else
+constexpr int kVectorRegisters = 16;
+#endif
+
 // A register of integers, as the compiler's own vector type. Its comparisons give 0 or -1.
 template <class K>
 struct Integers {
@@ -108,7 +114,7 @@ C10_ALWAYS_INLINE A first_lane(const at::vec::Vectorized<A>& vector) {
 // exp(x) for x of about 0 or less, as softmax needs it: within 3e-7, NaN for NaN, 0 below -88.
 template <class A>
 C10_ALWAYS_INLINE at::vec::Vectorized<A> exp_negative(const at::vec::Vectorized<A>& x) {
-#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512) || defined(__aarch64__)
   if constexpr (std::is_same_v<A, float>) {
     using V = at::vec::Vectorized<float>;
     using at::vec::fmadd;

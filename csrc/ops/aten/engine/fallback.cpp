@@ -61,6 +61,7 @@ class Fallback {
     const auto candidates = operands_of_batch_size();
     std::exception_ptr first_error;
     bool ran = false;
+    bool took_three = false;
     for (size_t changed = 0; changed < size_t{1} << candidates.size(); ++changed) {
       for (size_t k = 0; const auto& [operand, dim] : candidates) {
         const bool is_likely = calls_.operands()[operand].given.dim() == model_->given.dim();
@@ -74,9 +75,13 @@ class Fallback {
         if (find_positions(alone)) {
           return true;
         }
+        took_three = true;
       } catch (const std::exception&) {
         first_error = first_error ? first_error : std::current_exception();
       }
+    }
+    if (ran && !took_three) {
+      return runs_on_a_batch_of_one(candidates);
     }
     if (!ran && !runs_without_batch_dim(candidates)) {
       std::rethrow_exception(first_error);
@@ -119,9 +124,26 @@ class Fallback {
  private:
   using Candidates = std::vector<std::pair<size_t, int64_t>>; // an operand, and its batch dim
 
-  // Other libraries have ops for one sample, such as nms. Their results get the batch as dim 0.
+  bool is_atens() const { return call_.op().operator_name().getNamespace() == "aten"; }
+
+  // Other libraries have ops that refuse a larger batch, such as forced_align. No trial can tell
+  // how those read a dense operand, so a dim of the batch's size is the batch.
+  bool runs_on_a_batch_of_one(const Candidates& candidates) {
+    if (is_atens()) {
+      return false;
+    }
+    for (const auto& [operand, dim] : candidates) {
+      calls_.divide(operand, dim);
+    }
+    const at::NoGradGuard no_grad;
+    positions_.assign(tensors_in(calls_.run({sample_}, {.shared = spare_copy})).size(),
+                      model_->position);
+    return true;
+  }
+
+  // They also have ops for one sample, such as nms. Their results get the batch as dim 0.
   bool runs_without_batch_dim(const Candidates& candidates) {
-    if (call_.op().operator_name().getNamespace() == "aten") {
+    if (is_atens()) {
       return false;
     }
     for (const auto& [operand, dim] : candidates) {

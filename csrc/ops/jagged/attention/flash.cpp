@@ -50,10 +50,9 @@ struct Arguments {
 
 bool flash_serves(const AttentionProblem& problem, bool backward) {
   const AttentionCall& call = problem.call();
-  const at::Context& settings = at::globalContext();
   // Its backward pass adds with atomics.
   if (call.query.is_cpu() || is_opaque(call.query) || call.key_starts ||
-      !settings.userEnabledFlashSDP() || (backward && settings.deterministicAlgorithms())) {
+      (backward && at::globalContext().deterministicAlgorithms())) {
     return false;
   }
   const auto side = [](const Sequences& sequences, const Tensor& rows) {

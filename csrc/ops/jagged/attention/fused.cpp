@@ -1,7 +1,9 @@
 // The private ops that run the attention kernels, and the derivative that joins them.
 //
 // Each pass has a second op with more results, for the calls that need them. Exported programs name
-// the first, so its results stay as they are.
+// the first, so its results stay as they are. Only the first may hand a call to ATen's flash
+// kernel. Where the user has switched that off, the forward pass takes a third op, so that the
+// backward pass follows it whatever the setting is by then.
 #include "ops/jagged/attention/fused.h"
 
 #include "ops/jagged/attention/flash.h"
@@ -23,7 +25,8 @@ constexpr size_t kFields = std::tuple_size_v<decltype(AttentionCall().fields())>
 constexpr size_t kTables = Tables::kAll.size();
 
 constinit const prim::Handle kForward("_attention"),
-    kForwardWithRemainder("_attention_with_remainder"), kForwardOnCache("_attention_on_cache");
+    kForwardWithRemainder("_attention_with_remainder"),
+    kForwardWithoutFlash("_attention_without_flash"), kForwardOnCache("_attention_on_cache");
 constinit const prim::Handle kBackward("_attention_backward"),
     kBackwardWithTables("_attention_backward_with_tables");
 
@@ -44,10 +47,10 @@ AttentionCall pop_call(Stack& stack) {
   return call;
 }
 
-template <bool kWithRemainder>
+template <bool kWithRemainder, bool kMayFlash>
 void run_forward(const Backend& backend, const AttentionCall& call, Stack* stack) {
   AttentionProblem problem(backend, call);
-  if (!kWithRemainder && flash_serves(problem, false)) {
+  if (kMayFlash && flash_serves(problem, false)) {
     const Attended results = flash_forward(problem);
     return torch::jit::push(*stack, results.output, results.logsumexp);
   }
@@ -74,9 +77,9 @@ void run_forward(const Backend& backend, const AttentionCall& call, Stack* stack
   }
 }
 
-template <bool kWithRemainder>
+template <bool kWithRemainder, bool kMayFlash>
 void forward(const Backend& backend, Stack* stack) {
-  run_forward<kWithRemainder>(backend, pop_call(*stack), stack);
+  run_forward<kWithRemainder, kMayFlash>(backend, pop_call(*stack), stack);
 }
 
 void forward_on_cache(const Backend& backend, Stack* stack) {
@@ -85,7 +88,7 @@ void forward_on_cache(const Backend& backend, Stack* stack) {
   AttentionCall call = pop_call(*stack);
   call.key_starts = key_starts;
   call.page_size = page_size;
-  run_forward<false>(backend, call, stack);
+  run_forward<false, false>(backend, call, stack);
 }
 
 void run_kernel_backward(AttentionProblem& problem, const Attended& results, const Attended& grads,
@@ -170,7 +173,7 @@ void backward(const Backend& backend, Stack* stack) {
   }
   TORCH_CHECK_NOT_IMPLEMENTED(!by_head.alibi_slopes, kOp,
                               ": the fused op has no gradient for alibi_slopes");
-  for (Tensor& gradient : !grads.logsumexp.defined() && flash_serves(problem, true)
+  for (Tensor& gradient : !kWithTables && !grads.logsumexp.defined() && flash_serves(problem, true)
                               ? flash_backward(problem, results, grads.output)
                               : run_backward(problem, results, grads, by_head)) {
     stack->emplace_back(std::move(gradient));
@@ -184,7 +187,7 @@ void backward(const Backend& backend, Stack* stack) {
 // the tables that are `wanted`.
 
 AttentionCall fused_gradients(AttentionCall call, const Tables& wanted, const Attended& results,
-                              const Attended& grads) {
+                              const Attended& grads, bool may_flash) {
   int64_t bits = 0;
   for (size_t i = 0; i < kTables; ++i) {
     bits |= int64_t{(wanted.*Tables::kAll[i]).has_value()} << i;
@@ -192,10 +195,11 @@ AttentionCall fused_gradients(AttentionCall call, const Tables& wanted, const At
   Stack stack{grads.output, results.output, results.logsumexp};
   push_call(stack, call);
   stack.push_back(grads.logsumexp.defined() ? grads.logsumexp : IValue());
-  if (bits != 0) {
+  const bool is_plain = may_flash && bits == 0;
+  if (!is_plain) {
     stack.emplace_back(bits);
   }
-  (bits != 0 ? kBackwardWithTables : kBackward).call(stack);
+  (is_plain ? kBackward : kBackwardWithTables).call(stack);
   call.query = stack[0].toTensor();
   call.key = stack[1].toTensor();
   call.value = stack[2].toTensor();
@@ -254,6 +258,7 @@ Tables wanted_tables(const Recorded& r) {
   return call_from(arguments).tables;
 }
 
+template <bool kMayFlash>
 Gradients derivative(const Recorded& r) {
   const AttentionCall call = call_from(r.arguments);
   const Tables wanted = wanted_tables(r);
@@ -268,7 +273,8 @@ Gradients derivative(const Recorded& r) {
             r.is_differentiated
                 ? unfused_gradients(call, wanted, grads)
                 : fused_gradients(call, wanted, {r.results[0], r.results[1]},
-                                  r.results.size() > 2 ? corrected(grads, r.results[2]) : grads));
+                                  r.results.size() > 2 ? corrected(grads, r.results[2]) : grads,
+                                  kMayFlash));
   Gradients gradients;
   for (size_t i = 0; i < kFields; ++i) {
     gradients.push_back(r.wanted[i] ? placed[i].toTensor() : Tensor());
@@ -313,6 +319,9 @@ bool can_fuse_attention(const Tensor& query) {
 
 Attended attend_fused(AttentionCall call) {
   const bool masked = (call.tables.key_bias || call.tables.pair_bias) && !call.options.silu;
+  const prim::Handle& unmasked = call.query.is_cpu() || at::globalContext().userEnabledFlashSDP()
+                                     ? kForward
+                                     : kForwardWithoutFlash;
   Stack stack;
   const OptionalTensor key_starts = call.key_starts;
   const std::optional<int64_t> page_size = call.page_size;
@@ -320,17 +329,22 @@ Attended attend_fused(AttentionCall call) {
   if (key_starts) {
     torch::jit::push(stack, key_starts, page_size);
   }
-  (key_starts ? kForwardOnCache : masked ? kForwardWithRemainder : kForward).call(stack);
+  (key_starts ? kForwardOnCache : masked ? kForwardWithRemainder : unmasked).call(stack);
   return {stack[0].toTensor(), stack[1].toTensor()};
 }
 
 std::vector<Definition> attention_primitives() {
-  const Derivative both{derivative, Keep::Both, /*has_second_result=*/true, /*is_lazy=*/true};
+  const auto by = [](auto function) {
+    return Derivative{function, Keep::Both, /*has_second_result=*/true, /*is_lazy=*/true};
+  };
   const std::string arguments = c10::str("Tensor grad, Tensor output, Tensor logsumexp, ",
                                          AttentionCall::kSchema, ", Tensor? grad_logsumexp=None");
   return {
-      define_boxed(kForward, AttentionCall::kSchema, 2, forward<false>, both),
-      define_boxed(kForwardWithRemainder, AttentionCall::kSchema, 3, forward<true>, both),
+      define_boxed(kForward, AttentionCall::kSchema, 2, forward<false, true>, by(derivative<true>)),
+      define_boxed(kForwardWithoutFlash, AttentionCall::kSchema, 2, forward<false, false>,
+                   by(derivative<false>)),
+      define_boxed(kForwardWithRemainder, AttentionCall::kSchema, 3, forward<true, false>,
+                   by(derivative<true>)),
       define_boxed(
           kForwardOnCache,
           c10::str(AttentionCall::kSchema, ", Tensor? key_starts=None, int? page_size=None"), 2,
