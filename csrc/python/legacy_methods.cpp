@@ -19,7 +19,7 @@ py::object without_marks(PyObject* object) {
                    : py::reinterpret_borrow<py::object>(object);
 }
 
-struct Method {
+struct LegacyMethod {
   PyCFunction original = nullptr;
   PyMethodDef replacement{};
 
@@ -37,9 +37,9 @@ struct Method {
     }
   }
 };
-Method new_method, new_tensor_method, instance_check;
+LegacyMethod new_method, new_tensor_method, instance_check;
 
-template <Method& kMethod>
+template <LegacyMethod& kMethod>
 PyObject* construct(PyObject* self, PyObject* args, PyObject* kwargs) {
   HANDLE_TH_ERRORS
   const auto original =

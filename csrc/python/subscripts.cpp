@@ -9,13 +9,13 @@ namespace {
 namespace py = pybind11;
 
 // Never released: indexing may go on while Python ends.
-PyTypeObject* ragged_size_class = nullptr;
+PyTypeObject* ragged_bound_class = nullptr;
 PyObject* ragged_slicer = nullptr;
 binaryfunc torchs_own = nullptr;
 
-bool is_ragged_size(PyObject* bound) {
+bool is_ragged_bound(PyObject* bound) {
   return bound != Py_None && !PyLong_CheckExact(bound) &&
-         (PyObject_TypeCheck(bound, ragged_size_class) ||
+         (PyObject_TypeCheck(bound, ragged_bound_class) ||
           (THPVariable_Check(bound) && is_jagged(THPVariable_Unpack(bound))));
 }
 
@@ -23,7 +23,7 @@ bool is_ragged_size(PyObject* bound) {
 bool is_ragged_part(PyObject* index) {
   const auto* slice = reinterpret_cast<PySliceObject*>(index);
   return PySlice_Check(index)
-             ? is_ragged_size(slice->start) || is_ragged_size(slice->stop)
+             ? is_ragged_bound(slice->start) || is_ragged_bound(slice->stop)
              : Scope::watching() != nullptr && THPVariable_Check(index) &&
                    is_jagged(THPVariable_Unpack(index)) && THPVariable_Unpack(index).dim() == 0;
 }
@@ -66,7 +66,7 @@ void catch_ragged_slices(const py::type& tensor_base, const py::type& size_class
   const auto now = reinterpret_cast<binaryfunc>(wrapped);
   torchs_own = now == subscript ? torchs_own : now;
   if (!handler.is_none()) {
-    ragged_size_class = reinterpret_cast<PyTypeObject*>(size_class.ptr());
+    ragged_bound_class = reinterpret_cast<PyTypeObject*>(size_class.ptr());
     ragged_slicer = handler.inc_ref().ptr();
   }
   const binaryfunc wanted = handler.is_none() ? torchs_own : subscript;
