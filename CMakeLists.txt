@@ -20,7 +20,10 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-DNDEBUG") # Each target chooses its optimisation level.
-set(flags -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers -fno-semantic-interposition)
+set(flags -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers)
+if(NOT APPLE)
+  list(APPEND flags -fno-semantic-interposition)
+endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT JAGGED_LINT)
   # The warnings are false alarms inside torch's headers. Copy loops must not become memcpy calls.
   list(APPEND flags -Wno-maybe-uninitialized -Wno-uninitialized -fno-tree-loop-distribute-patterns)

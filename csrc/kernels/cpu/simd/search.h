@@ -119,7 +119,7 @@ class Shortlist {
   }
   void write(const Nearest& problem, int64_t row) {
     std::ranges::sort(entries_);
-    for (int64_t i = 0; i < std::min(k_, std::ssize(entries_)); ++i) {
+    for (int64_t i = 0; i < std::min<int64_t>(k_, std::ssize(entries_)); ++i) {
       static_cast<A*>(problem.distances)[row * problem.k + i] = std::sqrt(entries_[i].first);
       problem.indices[row * problem.k + i] = entries_[i].second;
     }

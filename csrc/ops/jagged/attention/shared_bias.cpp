@@ -56,8 +56,8 @@ void for_each_chunk(const AttentionCall& call, c10::function_ref<void(const Bias
   const int64_t most = (int64_t{1} << (bias.is_cpu() ? 20 : 25)) / call.query.size(1);
   const auto bounds = numbers(cells);
   for (int64_t first = 0, end = 0; first < batch; first = end) {
-    end = std::max(first + 1,
-                   std::ranges::upper_bound(bounds, bounds[first] + most) - bounds.begin() - 1);
+    end = std::max<int64_t>(
+        first + 1, std::ranges::upper_bound(bounds, bounds[first] + most) - bounds.begin() - 1);
     const auto part = [&](const Tensor& offsets) {
       return offsets.slice(0, first, end + 1) - numbers(offsets)[first];
     };
