@@ -35,6 +35,13 @@ EMULATOR := ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0 $(BUILD)
 demo: build
 	$(BIN)/python examples/embed.py
 
+quick: build
+	$(BUILD_TESTS) kernel_tests tensor_tests
+	$(call SHARDED,$(BUILD)/test/cpp/kernel_tests)
+	$(BUILD)/test/cpp/tensor_tests --gtest_brief=1
+	$(PYTEST) -m "not large" -k "not (compil or chains or scope_database)" test/python/ops \
+	  test/python/integration/test_batched.py test/python/integration/test_modules.py
+
 test: build
 	$(BUILD_TESTS) kernel_tests tensor_tests $(if $(EMULATED),emulated_device)
 	$(call ON_EACH_ISA,$(BUILD)/test/cpp/kernel_tests)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _C
-from .._tensor.stock import is_hidden
+from .._tensor.stock import as_native, is_hidden
 
 Function = Callable[..., Any]
 
@@ -87,6 +87,7 @@ def causal_lower_right(original: Function, queries: Any, keys: Any) -> Tensor:
 
 def compare_values(original: Function, pair: Any, actual: Tensor, expected: Tensor) -> None:
     """assert_close compares values(), so both are brought to one order, without holes."""
+    actual, expected = (as_native(x) if x.layout == torch.jagged else x for x in (actual, expected))
     if actual.is_nested and len(_C.form_of(actual)[0]) > 1:
         expected = torch.empty_like(actual, dtype=expected.dtype).copy_(expected.detach())
         while _C.form_of(actual)[1]:

@@ -37,8 +37,8 @@ class Patch(NamedTuple):
 
     @property
     def is_late(self) -> bool:
-        """Importing these modules loads Dynamo, which takes seconds, so their patches wait."""
-        return self.path.startswith("torch.nn.attention.")
+        """These modules take seconds to import or may be missing, so their patches wait."""
+        return self.path.startswith(("torch.nn.attention.", "torchaudio."))
 
     def owner(self) -> Any:
         module, _, last = self.path.rpartition(".")
@@ -118,8 +118,8 @@ PATCHES = [
     _constructor("torch.nested", "nested_tensor", constructors.from_lists, _HOLDS_LISTS),
     _constructor("torch.nested", "as_nested_tensor", constructors.from_strided, _IS_STRIDED),
     _constructor("torch.nested", "nested_tensor_from_jagged", constructors.from_jagged, None),
-    _constructor(f"{_STOCK}.NestedTensor", "__new__", stock_fields.from_table,
-                 "lengths is not None and lengths.dim() == 2"),
+    _constructor(f"{_STOCK}.NestedTensor", "__new__", stock_fields.from_fields,
+                 _NOT_FOR_STOCK_OP),
     Patch(f"{_STOCK}.NestedTensor", "__torch_function__", constructors.torch_function,
           _MAY_HOLD_NATIVE, "that class takes every call, also one with a native operand"),
     Patch("torch.nn.MultiheadAttention", "forward", multihead.forward, _ATTENDS, _NO_HOOK),
@@ -155,6 +155,9 @@ PATCHES = [
           _NO_KERNEL),
     Patch("torch.nn.attention.varlen", "varlen_attn_out", _provided("varlen_attn_out"),
           "query.is_cpu", _NO_KERNEL),
+    Patch("torchaudio.functional._alignment", "forced_align", _provided("on_each_sequence"),
+          _any_native("log_probs", "targets"),
+          "its Python would score every sequence along the first one's path, and calls no hook"),
 ]
 # fmt: on
 

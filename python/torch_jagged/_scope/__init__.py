@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .. import _C
+from .._patches.table import provided
 from .._tensor.tracing import recording
 from . import mapping  # noqa: F401  (provides vmap)
 from .arguments import Arguments, Naming
@@ -72,3 +73,12 @@ def batched(fn: Function, *, per_sequence: Names = ()) -> Function:
         raise TypeError(f"batched: expected a function or a module, got {type(fn).__name__}")
     call = Batched(fn, per_sequence)
     return cast("Function", StandIn(fn, call) if isinstance(fn, nn.Module) else call)
+
+
+def _on_each_sequence(original: Callable[..., Any], *args: Any) -> Any:
+    """For a function that takes only a batch of one. Each dense argument has a row for each."""
+    dense = [i for i, x in enumerate(args) if isinstance(x, torch.Tensor) and not x.is_nested]
+    return batched(original, per_sequence=dense)(*args)
+
+
+provided["on_each_sequence"] = _on_each_sequence

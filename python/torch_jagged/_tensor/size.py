@@ -4,11 +4,14 @@ Its operators only pass their operands to C++, which has the arithmetic.
 
 Private parts of torch, and why no supported way exists:
 - `SymInt.node`: SymInt has no public test for a nested int, and is built from a node.
-- `_tensor_symint_registry`: only it leads from a size of torch.nested's class to the lengths.
+- `_tensor_symint_registry` and the fields of torch.nested's class: only they lead from a size of
+  that class to the lengths.
 - `sys._getframe`: a size cannot otherwise tell torch's checks of shapes from the user's branches.
 """
 
 import dis
+import functools
+import gc
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +21,7 @@ from typing import Any, NoReturn
 import torch
 from torch import SymInt, Tensor
 from torch.nested._internal.nested_int import NestedIntNode
-from torch.nested._internal.nested_tensor import _tensor_symint_registry
+from torch.nested._internal.nested_tensor import NestedTensor, _tensor_symint_registry
 
 from .. import _C
 
@@ -96,13 +99,13 @@ class RaggedNumber:
     def _combine(a: Any, code: int, b: Any) -> Any:
         if not _are_numbers(a, b):
             return NotImplemented
-        result = _C.arithmetic(_operand(a, b), code, _operand(b, a))
+        result = _C.arithmetic(_operand(a), code, _operand(b))
         return RaggedFloat(result) if isinstance(result, Tensor) else RaggedSize.if_ragged(result)
 
     def _compare(self, code: int, other: Any) -> Any:
         if not _are_numbers(other):
             return NotImplemented
-        answers = _C.compare(_operand(self, other), code, _operand(other, self))
+        answers = _C.compare(_operand(self), code, _operand(other))
         if isinstance(answers, bool):
             return answers
         # torch's own Python compares sizes to check shapes, and means the whole batch.
@@ -180,18 +183,24 @@ def _are_numbers(*operands: Any) -> bool:
     return all(isinstance(operand, int | float | SymInt | RaggedFloat) for operand in operands)
 
 
-def _from_stock(node: NestedIntNode, batch: int) -> RaggedSize:
-    """torch.nested's size stands for a tensor of offsets or of lengths, without saying which."""
-    for vector, size in list(_tensor_symint_registry.items()):
-        if size.node.t_id == node.t_id:
-            lengths = vector.diff() if len(vector) == batch + 1 else vector
-            return RaggedSize.of(lengths.to("cpu", torch.int64) * node.coeff)
-    raise RuntimeError(f"the size {node} of torch.nested has no lengths, since its tensor is gone")
+@functools.lru_cache(64)
+def _from_stock(number: int, factor: int) -> RaggedSize:
+    """torch.nested's size stands for a vector. Only a tensor that holds it knows whether those are
+    offsets or lengths."""
+    vectors = [v for v, size in _tensor_symint_registry.items() if size.node.t_id == number]
+    for holder in gc.get_referrers(*vectors):
+        fields = vars(holder) if type(holder) is NestedTensor else holder
+        if type(fields) is dict and {"_values", "_offsets", "_lengths"} <= fields.keys():
+            offsets, lengths = fields["_offsets"], fields["_lengths"]
+            if any(v is (offsets if lengths is None else lengths) for v in vectors):
+                lengths = offsets.diff() if lengths is None else lengths
+                return RaggedSize.of(lengths.to("cpu", torch.int64) * factor)
+    raise RuntimeError(f"the size j{number} of torch.nested has no lengths: its tensor is gone")
 
 
-def _operand(number: Any, partner: Any) -> Any:
+def _operand(number: Any) -> Any:
     if type(number) is SymInt and isinstance(number.node, NestedIntNode):
-        return _from_stock(number.node, len(partner.each()))
+        return _from_stock(number.node.t_id, number.node.coeff)
     return number.values if type(number) is RaggedFloat else number
 
 

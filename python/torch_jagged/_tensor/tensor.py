@@ -2,7 +2,6 @@
 
 Private parts of torch, and why no supported way exists:
 - `NestedTensor` and its attributes: torch's tracers know a jagged tensor by that class alone.
-- `get_tensor_symint`: libraries expect that class's registry to know a jagged tensor's lengths.
 - `_disabled_torch_*_impl`: only these switch off the Python hooks that the class inherits.
 - `torch._nested_get_*`: the ops that read a jagged tensor's parts in a graph have no public names.
 - `_tensor_str.printoptions`: the public `set_printoptions` cannot be undone, as it has no getter.
@@ -17,7 +16,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import SymInt, Tensor
-from torch.nested._internal.nested_tensor import NestedTensor, get_tensor_symint
+from torch.nested._internal.nested_tensor import NestedTensor
 
 from .. import _C
 from . import pickling, stock_fields, traced_size, tracing
@@ -129,7 +128,7 @@ class JaggedTensor(NestedTensor):
     def tolist(self) -> Any:
         if self.is_nested and _C.form_of(self)[1] and self._ragged_idx == 1:
             rows = self.values().tolist()
-            return [rows[start:end] for start, end in itertools.pairwise(self._offsets.tolist())]
+            return [rows[start:end] for start, end in itertools.pairwise(self.offsets().tolist())]
         return [part.tolist() for part in self.unbind()] if self.dim() else self.item()
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -198,11 +197,12 @@ class JaggedTensor(NestedTensor):
             facts.append(f"grad_fn=<{self.grad_fn.name()}>")
         elif self.requires_grad:
             facts.append("requires_grad=True")
-        if type(self._offsets) is not Tensor or self.is_meta:
+        offsets = _C.structure_tensors(self)[0]
+        if type(offsets) is not Tensor or self.is_meta:
             return f"JaggedTensor({', '.join(facts)})"
         dims, depth, position = _C.form_of(self)
         lengths = self._shown_lengths
-        lengths = self._offsets.diff() if lengths is None or depth else lengths
+        lengths = offsets.diff() if lengths is None or depth else lengths
         more = ", ..." if len(lengths) > _SHOWN_LENGTHS else ""
         facts.insert(1, f"lengths=[{', '.join(map(str, lengths[:_SHOWN_LENGTHS].tolist()))}{more}]")
         batch = _C.rebuild(self._values, _C.structure_tensors(self), (dims, depth, 0))
@@ -237,7 +237,7 @@ class JaggedTensor(NestedTensor):
 
     @property
     def _offsets(self) -> Tensor:  # type: ignore[override]
-        return _C.structure_tensors(self)[0]
+        return stock_fields.fields_of(self).offsets
 
     @property
     def _shown_lengths(self) -> Tensor | None:
@@ -247,11 +247,7 @@ class JaggedTensor(NestedTensor):
 
     @property
     def _lengths(self) -> Tensor | None:  # type: ignore[override]
-        is_table = stock_fields.needs_table(self)
-        lengths = stock_fields.table_of(self) if is_table else self._shown_lengths
-        if lengths is not None:
-            get_tensor_symint(lengths)
-        return lengths
+        return stock_fields.fields_of(self).lengths
 
     @property
     def _slice_offsets(self) -> Tensor:
@@ -259,14 +255,14 @@ class JaggedTensor(NestedTensor):
 
     @property
     def _ragged_idx(self) -> int:
-        return _C.form_of(self)[0][0]
+        return stock_fields.ragged_index(self)
 
     @_ragged_idx.setter
     def _ragged_idx(self, dim: int) -> None:
         if dim != self._ragged_idx:
             raise RuntimeError(
                 f"_ragged_idx: expected {self._ragged_idx}, the dim that is ragged, but got {dim}. "
-                "To move that dim, use transpose"
+                "Name the ragged dim when you build the tensor, with jagged_dim"
             )
 
     @property
@@ -294,7 +290,7 @@ def _offsets_of_dim(place: int) -> property:
     return property(lambda x: _C.structure_tensors(x)[place])
 
 
-for _place, _name in list(enumerate(tracing.OFFSETS))[1:]:
+for _place, _name in enumerate(tracing.OFFSETS):
     setattr(JaggedTensor, _name, _offsets_of_dim(_place))
 _C.attach(JaggedTensor, tracing, warn)
 atexit.register(_C.detach)

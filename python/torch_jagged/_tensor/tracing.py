@@ -30,7 +30,7 @@ from .. import _C
 
 Layout = tuple["_C.Form", tuple[str, ...]]  # with the names of the parts
 # The attributes that hold the offsets of each ragged dim.
-OFFSETS = ("_offsets", *(f"_offsets_{i}" for i in range(1, _C.most_ragged_dims)))
+OFFSETS = tuple(f"_offsets_{i}" for i in range(_C.most_ragged_dims))
 
 _recordings = itertools.count(1)
 # The attribute that lists the dims whose size may change, and that Dynamo does not guard.

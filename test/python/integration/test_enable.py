@@ -289,6 +289,15 @@ def test_sizes_compare_with_those_of_a_stock_tensor(layout):
 
 
 @pytest.mark.parametrize(
+    ("ours", "theirs", "layout"), [((0, 3, 4), (3, 1), "packed"), ((3, 1), (1, 4, 5), "holes")]
+)
+def test_stock_offsets_are_not_taken_for_lengths(ours, theirs, layout):
+    stock = jagged(sequences(2, lengths=theirs), layout)
+    torch_jagged.enable()
+    assert jagged(sequences(2, lengths=ours)).size(1) != stock.size(1)
+
+
+@pytest.mark.parametrize(
     "function",
     [
         lambda t: t.softmax(-1).log_softmax(-1),
@@ -338,6 +347,6 @@ def test_idioms_of_torch_nested():
     x._ragged_idx = 1
     with pytest.raises(RuntimeError, match="expected 1, the dim that is ragged, but got 2"):
         x._ragged_idx = 2
-    for sizes in ((-1, -1, 2, 3), (3, -1, 2, -1), (-1, -1, -1, 3)):
+    for sizes in ((-1, -1, 2, 3), (3, -1, 2, -1), (-1, -1, -1, 3), (-1, x.size(1), 2, -1)):
         torch.testing.assert_close(x.view(sizes).unbind(), [part.view(-1, 2, 3) for part in parts])
     torch.testing.assert_close(torch.Tensor(x).unbind(), parts)

@@ -120,8 +120,10 @@ def test_a_cpp_program_builds_and_runs_without_python(tmp_path):
     subprocess.run(["cmake", *configure], check=True)
     subprocess.run(["cmake", "--build", tmp_path], check=True)
     assert "gradient" in subprocess.check_output(tmp_path / "pooling", text=True)
-    libraries = re.findall(r"^\s*(\S+) =>", subprocess.getoutput(f"ldd {tmp_path}/pooling"), re.M)
-    assert "libtorch_jagged.so" in libraries
+    lister = "otool -L" if sys.platform == "darwin" else "ldd"
+    lines = subprocess.getoutput(f"{lister} {tmp_path}/pooling").splitlines()
+    libraries = [Path(line.split()[0]).stem for line in lines]
+    assert "libtorch_jagged" in libraries
     assert [name for name in libraries if "python" in name] == []
 
 
@@ -154,7 +156,9 @@ def is_private(name):
 
 def private_uses(source):
     """Private modules of torch, and private attributes of whatever may be one of its objects."""
-    ours = re.compile(r"(self|cls|_ops|torch\.ops\.jagged)\.\w+|.*\.(_has_\w+_first|_lengths)")
+    ours = re.compile(
+        r"(self|cls|_ops|torch\.ops\.jagged)\.\w+|.*\.(_has_\w+_first|_shown_lengths)"
+    )
     of_transformers = ("_pad_token_tensor", "_get_default_generation_params")
     of_namedtuple = ("_fields", "_make", "_replace")
     for node in ast.walk(ast.parse(source)):

@@ -154,8 +154,20 @@ def test_tensordict_consolidates_any_raggedness():
     pairs, lists = x @ x.mT, tj.from_lengths(x, [0, 2])
     for held in (x, x.mT, x[:, 1:], holes, pairs, pairs[:, 1:, :-1], lists, x.transpose(0, 2)):
         batch = TensorDict(x=held, batch_size=[2]).consolidate()
-        for copy in (batch, pickle.loads(pickle.dumps(batch))):
+        for copy in (batch, pickle.loads(pickle.dumps(batch)), batch.to("cpu")):
             torch.testing.assert_close(copy["x"], held)
+            torch.testing.assert_close(copy["x"].sum(), held.sum())
+
+
+def test_tensordict_splits_a_batch_or_raises():
+    from tensordict import TensorDict
+
+    x = tj.collate([torch.randn(n, 2) for n in (3, 4, 1)])
+    for held in (x, x.mT, x[:, 1:], tj.from_lengths(x, [1, 0, 2])):
+        pieces = TensorDict(x=held, batch_size=[3]).split(2)
+        assert [piece["x"].tolist() for piece in pieces] == [p.tolist() for p in held.split(2)]
+    with pytest.raises(RuntimeError, match="the ragged dim must be"):
+        TensorDict(x=x @ x.mT, batch_size=[3]).split(2)
 
 
 if __name__ == "__main__":

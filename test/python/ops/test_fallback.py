@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from oracle import LAYOUTS, LENGTHS, check, jagged, sequences, tokens
 
-from torch_jagged import FallbackWarning
+from torch_jagged import FallbackWarning, batched
 
 
 @torch.library.custom_op("fallback_test::running", mutates_args=())
@@ -92,8 +92,25 @@ def test_an_op_that_takes_no_batch_dim():
 def test_an_op_that_takes_only_a_batch_of_one():
     parts, counts = sequences(2, lengths=(4, 2, 5)), [3, 2, 1]
     with pytest.warns(FallbackWarning):
-        got = first_rows(jagged(parts), torch.tensor(counts))
+        got = first_rows(jagged(parts), torch.tensor([2]))
+    assert got.tolist() == [part[:2].tolist() for part in parts]
+    with pytest.raises(NotImplementedError, match="per_sequence"):
+        first_rows(jagged(parts), torch.tensor(counts))
+    got = batched(first_rows, per_sequence=1)(jagged(parts), torch.tensor(counts))
     assert got.tolist() == [part[:n].tolist() for part, n in zip(parts, counts, strict=True)]
+
+
+@pytest.mark.parametrize("gives_lengths", [False, True])
+@pytest.mark.parametrize("lengths", [(9, 14, 8), (6, 6, 6)])
+def test_forced_align(lengths, gives_lengths):
+    from torchaudio.functional import forced_align
+
+    scores = [torch.randn(n, 5).log_softmax(1) for n in lengths]
+    labels = [torch.tensor(own) for own in ([1, 2], [3, 1, 4], [2])]
+    got = forced_align(jagged(scores), jagged(labels), *[torch.tensor(lengths)] * gives_lengths)
+    for i, (x, y) in enumerate(zip(scores, labels, strict=True)):
+        want = forced_align(x[None], y[None])
+        torch.testing.assert_close([each[i] for each in got], [each[0] for each in want])
 
 
 def test_it_warns_once_at_the_users_line():

@@ -121,4 +121,5 @@ def test_ops_that_wait_are_kept_out_of_graphs():
     names = (n for n in torch._C._dispatch_get_all_op_names() if n.startswith("jagged::"))
     tags = {name[8:]: getattr(ops, name[8:]).default.tags for name in names}
     unsafe = {name for name in tags if torch.Tag.cudagraph_unsafe in tags[name]}
-    assert unsafe == {"_check", "_checked_offsets", "_window_offsets"}
+    searches = {"nearest", "farthest", "maxsim", "_maxsim_matches", "_maxsim_backward", "_chosen"}
+    assert unsafe == {"_check", "_checked_offsets", "_window_offsets", *searches}

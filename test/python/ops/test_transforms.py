@@ -50,11 +50,11 @@ def looped(function, parts):
         lambda f: torch.no_grad()(func.hessian(f)),
     ],
 )
-def test_jagged_data(transform, layout):
-    parts = sequences(4)
-    x, want = jagged(parts, layout), transform(looped(score, parts))(WEIGHT)
-    assert_close(transform(lambda w: score(w, x))(WEIGHT), want)
-    assert_close(transform(lambda w: func.vmap(score, (None, 0))(w, x))(WEIGHT), want)
+def test_jagged_data(transform, layout, device):
+    parts, weight = sequences(4), WEIGHT.to(device)
+    x, want = jagged(parts, layout), transform(looped(score, parts))(weight)
+    assert_close(transform(lambda w: score(w, x))(weight), want)
+    assert_close(transform(lambda w: func.vmap(score, (None, 0))(w, x))(weight), want)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

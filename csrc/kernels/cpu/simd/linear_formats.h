@@ -123,7 +123,7 @@ struct DotInt8 : Float32 {
 #else
   static bool is_available() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
   static C10_ALWAYS_INLINE Words add(int32x4_t sum, int32x4_t input, int32x4_t weight) {
-    asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
         : "+w"(sum)
         : "w"(input), "w"(weight));
     return sum;

@@ -60,18 +60,14 @@ class Fallback {
   bool passes_trial() {
     const auto candidates = operands_of_batch_size();
     std::exception_ptr first_error;
-    bool ran = false;
+    std::vector<size_t> running;
     bool took_three = false;
-    for (size_t changed = 0; changed < size_t{1} << candidates.size(); ++changed) {
-      for (size_t k = 0; const auto& [operand, dim] : candidates) {
-        const bool is_likely = calls_.operands()[operand].given.dim() == model_->given.dim();
-        const bool is_divided = is_likely != ((changed >> k++ & 1) != 0);
-        calls_.divide(operand, is_divided ? std::optional(dim) : std::nullopt);
-      }
+    for (size_t reading = 0; reading < size_t{1} << candidates.size(); ++reading) {
+      choose(candidates, reading);
       try {
         const at::NoGradGuard no_grad;
         const Tensors alone = tensors_in(calls_.run({sample_}, {.shared = spare_copy}));
-        ran = true;
+        running.push_back(reading);
         if (find_positions(alone)) {
           return true;
         }
@@ -80,8 +76,9 @@ class Fallback {
         first_error = first_error ? first_error : std::current_exception();
       }
     }
+    const bool ran = !running.empty();
     if (ran && !took_three) {
-      return runs_on_a_batch_of_one(candidates);
+      return runs_on_a_batch_of_one(candidates, running);
     }
     if (!ran && !runs_without_batch_dim(candidates)) {
       std::rethrow_exception(first_error);
@@ -126,15 +123,27 @@ class Fallback {
 
   bool is_atens() const { return call_.op().operator_name().getNamespace() == "aten"; }
 
-  // Other libraries have ops that refuse a larger batch, such as forced_align. No trial can tell
-  // how those read a dense operand, so a dim of the batch's size is the batch.
-  bool runs_on_a_batch_of_one(const Candidates& candidates) {
+  // Each bit of `reading` says whether to take a candidate in the less likely way.
+  void choose(const Candidates& candidates, size_t reading) {
+    for (size_t k = 0; const auto& [operand, dim] : candidates) {
+      const bool is_likely = calls_.operands()[operand].given.dim() == model_->given.dim();
+      const bool is_divided = is_likely != ((reading >> k++ & 1) != 0);
+      calls_.divide(operand, is_divided ? std::optional(dim) : std::nullopt);
+    }
+  }
+
+  // Other libraries have ops that refuse a larger batch. No trial can choose among their readings.
+  bool runs_on_a_batch_of_one(const Candidates& candidates, const std::vector<size_t>& running) {
     if (is_atens()) {
       return false;
     }
-    for (const auto& [operand, dim] : candidates) {
-      calls_.divide(operand, dim);
-    }
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        running.size() == 1 || calls_.batch() == 1, call_.name(),
+        ": it takes one sequence at a time, and a dense operand has the batch's size, ",
+        calls_.batch(),
+        ". Wrap the call in torch_jagged.batched, and name in per_sequence each operand that has "
+        "a row for each sequence");
+    choose(candidates, running[0]);
     const at::NoGradGuard no_grad;
     positions_.assign(tensors_in(calls_.run({sample_}, {.shared = spare_copy})).size(),
                       model_->position);

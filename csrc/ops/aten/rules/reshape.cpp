@@ -483,7 +483,9 @@ Tensor reshaped_anywhere(const Tensor& self, SymIntArrayRef sizes, bool must_vie
   // As in torch.nested, view(-1, -1, ...) keeps the batch and the dims up to the ragged one.
   if (const int64_t last = structure_of(self).dim;
       position_of(self).is_first() && !position_of(self).is_hidden() && last < std::ssize(sizes) &&
-      is_inferred(sizes[last]) && std::ranges::count_if(sizes, is_inferred) > 1) {
+      (is_inferred(sizes[last]) || is_ragged(sizes[last])) &&
+      std::ranges::any_of(sizes.slice(0, last + 1), is_inferred) &&
+      std::ranges::count_if(sizes, is_inferred) > 1) {
     SymShape named(sizes.begin(), sizes.end());
     for (int64_t d = 0; d <= last; ++d) {
       named[d] = is_inferred(named[d]) ? self.sym_size(d) : named[d];
