@@ -11,6 +11,11 @@ endif()
 if(JAGGED_LINT)
   list(GET JAGGED_CAPABILITIES -1 JAGGED_CAPABILITIES)
 endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # Both keep a product's 24 sums in registers: the loop that constructs them must be unrolled, and
+  # the early scheduler would load all the inputs first.
+  set(JAGGED_FLAGS_DEFAULT --param=max-completely-peel-times=32 -fno-schedule-insns)
+endif()
 set(JAGGED_FLAGS_AVX2 -mavx2 -mfma -mf16c -mtune=skylake)
 set(JAGGED_FLAGS_AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c -mtune=skylake-avx512)
 

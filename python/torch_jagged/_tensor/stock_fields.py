@@ -24,7 +24,7 @@ class Fields(NamedTuple):
 
 
 # A library that has built a tensor on its own buffer expects to find the fields there again.
-_given = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_given = WeakIdKeyDictionary()
 
 
 def fields_of(x: Tensor) -> Fields:
@@ -39,7 +39,7 @@ def fields_of(x: Tensor) -> Fields:
         else:
             fields = Fields(offsets, vectors[0] if vectors else None)
     if fields.lengths is not None:
-        get_tensor_symint(fields.lengths)  # type: ignore[no-untyped-call]
+        get_tensor_symint(fields.lengths)
     return fields
 
 

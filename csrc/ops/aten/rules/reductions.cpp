@@ -169,7 +169,7 @@ Results extreme(Call& call) {
   const Tensor places = lines.spread(x.raggedness().starts()) +
                         (dim == x.dim() ? own.values * widths + lines.positions()
                                         : lines.positions() * widths + own.values);
-  const SymInt count = lines.row_count();
+  const SymInt& count = lines.row_count();
   const Tensor values =
       prim::take_ranges(x.cells(), places, iota(count + 1, self.device()), count, false);
   return Results(wrap({values, own.structure}), positions).map([&](const Tensor& result) {
