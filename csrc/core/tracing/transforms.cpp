@@ -25,11 +25,19 @@ const Tensor& inside(const Tensor& wrapper) {
 std::atomic<bool> serves_transforms = false;
 
 const Tensor& innermost(const Tensor& x) {
-  return is_wrapper(x) ? innermost(inside(x)) : x;
+  const Tensor* own = &x;
+  while (is_wrapper(*own)) {
+    own = &inside(*own);
+  }
+  return *own;
 }
 
 const Tensor& without_derivatives(const Tensor& x) {
-  return is_wrapper(x) && !is_mapped(x) ? without_derivatives(inside(x)) : x;
+  const Tensor* own = &x;
+  while (is_wrapper(*own) && !is_mapped(*own)) {
+    own = &inside(*own);
+  }
+  return *own;
 }
 
 Tensor without_dead_wrapper(const Tensor& x) {
