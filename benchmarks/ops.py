@@ -65,6 +65,8 @@ class Op:
     aten: Callable[[Batch, Tensor], Tensor] | None = None
     fbgemm: Callable[[Batch, Tensor], Tensor] | None = None
     backward: bool = False
+    # Whether torch.nested compiles it, or fails to, within 45 seconds.
+    compiles: bool = True
 
 
 def hide(b: Batch, padded: Tensor) -> Tensor:
@@ -143,11 +145,13 @@ OPS = {
             lambda b, p: p.mT @ p,
             None,
             lambda b, v: fb.jagged_jagged_bmm(v, v, b.offsets, b.longest),
+            compiles=False,
         ),
         Op(
             "attention",
             lambda b, x, _: attend(b, x),
             lambda b, p: attend(b, p, b.mask[:, None, None]),
+            compiles=False,
         ),
         Op(
             "softmax(q @ k.mT) @ v",
@@ -225,7 +229,7 @@ def op_row(op: Op, b: Batch, compiled: bool) -> Row:
     contenders = {"loop": packed(loop, lambda v: v.split(b.sizes)), OURS: packed(whole, b.nested)}
     if paddable and not (has_scores and len(b.sizes) > 10_000):  # it makes a call a sequence
         contenders["stock"] = packed(whole, b.nested)
-    if paddable and compiled:
+    if paddable and compiled and op.compiles:
         torch.compiler.reset()
         contenders["stock compiled"] = packed(torch.compile(whole, fullgraph=True), b.nested)
     if paddable and (padded := op.padded):
