@@ -93,13 +93,12 @@ def embedding_row(title: str, name: str, count: int, mode: str, device: torch.de
 
     def pooled(engine: str | None) -> Run:
         model = _model(name, device)
-        encoder = engines.encoder(engine, name, int8) if engine else lambda *both: model(*both)[0]
 
-        def run(rows: Rows) -> Tensor:
-            ids, mask = _padded(rows)
-            return F.normalize((torch.as_tensor(encoder(ids, mask)) * mask[..., None]).sum(1))
+        def usual(ids: Tensor, mask: Tensor) -> Tensor:
+            return engines.summed(model(ids, mask)[0], mask)
 
-        return run
+        encoder = engines.encoder(engine, name, int8) if engine else usual
+        return lambda rows: F.normalize(encoder(*_padded(rows)))
 
     @functools.cache
     def ours() -> Run:
