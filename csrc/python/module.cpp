@@ -204,11 +204,31 @@ Tensor forbid_writes(const Tensor& x) {
   return read_only(x, "a compiled function");
 }
 
-Tensor mark_as_slice(const Tensor& x, const Tensor& dense) {
+// It may be dropped on a thread that does not hold Python's lock.
+template <class Object>
+std::shared_ptr<Object> shared(Object object) {
+  return {new Object(std::move(object)), [](Object* own) {
+            const py::gil_scoped_acquire gil;
+            delete own;
+          }};
+}
+
+// x is make(dense), where dense code would get a view. A scope watches such copies by itself.
+Tensor follow_dense(const Tensor& x, const Tensor& dense, const py::function& make) {
+  if (Scope::current() == nullptr) {
+    follow(x, dense, [own = shared(make)](const Tensor& whole) {
+      const py::gil_scoped_acquire gil;
+      return (*own)(whole).cast<Tensor>();
+    });
+  }
+  return x;
+}
+
+Tensor mark_as_slice(const Tensor& x, const Tensor& dense, const py::function& make) {
   if (const Scope* scope = Scope::current()) {
     static_cast<Run*>(scope->watcher.load())->stand_for_view(x, dense);
   }
-  return read_only(x, "slicing a dense tensor by a ragged size");
+  return follow_dense(read_only(x, "slicing a dense tensor by a ragged size"), dense, make);
 }
 
 Tensor with_batch_first(const Tensor& x) {
@@ -281,10 +301,7 @@ void assign_at(const Tensor& x, const py::object& given_index, const Tensor& val
   const py::tuple index =
       is_tuple ? py::tuple(given_index) : py::tuple(py::make_tuple(given_index));
   torch::jit::Stack arguments{x, value};
-  const std::shared_ptr<py::list> others(new py::list(index), [](py::list* list) {
-    const py::gil_scoped_acquire gil;
-    delete list;
-  });
+  const std::shared_ptr<py::list> others = shared(py::list(index));
   for (size_t i = 0; i < index.size(); ++i) {
     const bool is_tensor = THPVariable_Check(index[i].ptr());
     arguments.push_back(is_tensor ? IValue(index[i].cast<Tensor>()) : IValue());
@@ -364,6 +381,7 @@ PYBIND11_MODULE(_C, m) {
   define(m, "mark_as_flattened", mark_as_flattened);
   define(m, "mark_as_scaled", mark_as_scaled);
   define(m, "forbid_writes", forbid_writes);
+  define(m, "follow", follow_dense);
   define(m, "mark_as_slice", mark_as_slice);
   define(m, "with_batch_first", with_batch_first);
   define(m, "with_batch_hidden", with_batch_hidden);

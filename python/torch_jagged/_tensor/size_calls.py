@@ -27,7 +27,7 @@ from .size import (
     for_each_sequence,
     refuse,
 )
-from .subscripts import at_ragged_position, has_ragged_position, picked, sliced
+from .subscripts import at_ragged_position, has_ragged_position, picked, sliced, sliced_as_view
 from .tracing import is_tracing
 
 _ops = torch.ops.jagged
@@ -157,11 +157,12 @@ def _sizes(args: Arguments, kwargs: Options) -> list[Any]:
 def _on_dense(name: str, func: Operation, args: Arguments, kwargs: Options) -> Any:
     dense, rest = args[0], args[1:]
     if name in _RESHAPES:
-        return getattr(_ops, _RESHAPES[name])(dense, _sizes(rest, kwargs))
+        op, sizes = getattr(_ops, _RESHAPES[name]), _sizes(rest, kwargs)
+        return _C.follow(op(dense, sizes), dense, lambda whole: op(whole, sizes))
     if name.startswith("new_") and name[4:] in _FACTORIES:
         return _make(name[4:], rest, {"dtype": dense.dtype, "device": dense.device} | kwargs)
     if name == "slice":  # as torch.export spells table[:j]
-        return sliced(dense, {rest[0] % dense.dim(): slice(*rest[1:])})
+        return sliced_as_view(dense, {rest[0] % dense.dim(): slice(*rest[1:])})
     if name == "as_strided":
         return _ops._as_strided(*args)
     builders: dict[str, Operation] = {"repeat": _repeat, "tile": _tile, "unflatten": _unflatten}
@@ -188,7 +189,8 @@ def _on_dense(name: str, func: Operation, args: Arguments, kwargs: Options) -> A
     if size is None or not isinstance(dim, int):
         refuse(name)
     whole = slice(torch.sym_max(size, dense.size(dim)))
-    return func(sliced(dense, {dim % dense.dim(): whole}), *rest, **kwargs)
+    take = sliced_as_view if name == "narrow" else sliced
+    return func(take(dense, {dim % dense.dim(): whole}), *rest, **kwargs)
 
 
 def _make(name: str, args: Arguments, kwargs: Options) -> Tensor:

@@ -25,6 +25,15 @@ def sliced(dense: Tensor, slices: Mapping[int, slice]) -> Tensor:
     return picked(dense, positions)
 
 
+def sliced_as_view(dense: Tensor, slices: Mapping[int, slice], before: Any = ...) -> Tensor:
+    """`sliced(dense[before], slices)`, as a copy that takes what is later written to `dense`."""
+
+    def make(whole: Tensor) -> Tensor:
+        return sliced(whole[before], slices)
+
+    return _C.mark_as_slice(make(dense), dense, make)
+
+
 def picked(dense: Tensor, positions: Mapping[int, Tensor]) -> Tensor:
     """A copy of these positions in these dims. They are taken together, to copy no more."""
     dims = list(positions)
@@ -174,7 +183,7 @@ def _get_item(tensor: Tensor, index: Any) -> Any:
             rest.append(0)
         else:
             rest.append(part)
-    result = _C.mark_as_slice(sliced(tensor[tuple(before)], ragged), tensor)
+    result = sliced_as_view(tensor, ragged, tuple(before))
     # Without its ragged dim the result would be dense, so the doubt could not wait.
     if (
         has_ragged_position(parts)

@@ -98,6 +98,12 @@ def test_a_flattened_batch_gives_each_sequence_its_own_rows(name, lengths):
         check(REGROUPED[name], *arguments)
 
 
+@pytest.mark.parametrize("name", REGROUPED)
+def test_a_lone_row_is_not_shared_out_among_the_sequences(name):
+    with pytest.raises(RuntimeError, match="divide a flattened batch of 2 sequences"):
+        REGROUPED[name](jagged(sequences(4, lengths=(0, 1))), jagged(tokens(4, (0, 1))))
+
+
 @pytest.mark.parametrize(
     "regroup",
     [

@@ -11,6 +11,8 @@ import torch
 from oracle import LAYOUTS, check, jagged, sequences
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from torch_jagged import batched
+
 MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
 
 
@@ -71,6 +73,12 @@ VIEWS = {
     "every other row": lambda x: x[:, ::2],
     "position": lambda x: x[:, -1],
     "part of a position": lambda x: x[:, 1:][:, 0][:, :2],
+    "windows that overlap": lambda x: x.unfold(1, 2, 1),
+    "the first window": lambda x: x.unfold(1, 2, 1)[:, 0],
+    "every other window": lambda x: x.unfold(1, 2, 1)[:, ::2],
+    "expanded to pairs": lambda x: x[:, :, None].expand(-1, -1, x.size(1), -1),
+    "an expanded position": lambda x: x[:, 0][:, None].expand_as(x),
+    "a position expanded to sizes": lambda x: x[:, 0][:, None].expand(x.shape),
 }
 
 
@@ -87,6 +95,74 @@ def test_a_view_sees_a_later_write(name, change, mode):
 
     with mode():
         check(function, sequences(4), order=int(torch.is_grad_enabled()))
+
+
+VIEWS_OF_DENSE = {
+    "expand": lambda x, t: t[:, :1].expand(-1, x.size(1), -1),
+    "expand_as": lambda x, t: t[:, :1].expand_as(x),
+    "broadcast_tensors": lambda x, t: torch.broadcast_tensors(x, t[:, :1])[1],
+    "slice": lambda x, t: t[:, : x.size(1)],
+    "part of a slice": lambda x, t: t[:, : x.size(1)][:, 1::2],
+    "narrow": lambda x, t: t.narrow(1, 1, x.size(1)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
+@pytest.mark.parametrize("in_scope", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", VIEWS_OF_DENSE)
+def test_a_jagged_view_of_a_dense_tensor_sees_each_later_write(name, mode, in_scope):
+    def function(x, table):
+        table = table * 1
+        view = VIEWS_OF_DENSE[name](x, table)
+        table.mul_(2)
+        doubled = view * 1
+        table.div_(2)
+        return doubled, view * 1
+
+    with mode():
+        parts = sequences(4, lengths=(3, 6, 2))
+        table = torch.randn(3, 8, 4, dtype=parts[0].dtype)
+        function = batched(function, per_sequence=["table"]) if in_scope else function
+        check(function, parts, table, order=int(torch.is_grad_enabled()))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("lengths", [(3, 5, 4, 2), (4, 4, 4, 4), (3, 5)], ids=str)
+def test_a_view_of_a_tensor_whose_batch_dim_is_open_sees_a_later_write(lengths, mode):
+    def function(x):
+        table = x.new_ones(x.size(1), 4)
+        pairs = table.unfold(1, 2, 2)
+        table += 1
+        return x.unflatten(2, (2, 2)) * pairs
+
+    with mode():
+        check(function, sequences(4, lengths=lengths), order=0)
+
+
+REPEATING = {
+    "a number for each sequence": lambda x: x[:, 0, :1, None].expand_as(x),
+    "a position of that": lambda x: x[:, 0, :1, None].expand_as(x)[:, -1],
+    "the same memory": lambda x: torch.broadcast_tensors(x[:, ::2, :1], x[:, ::2])[0],
+}
+
+
+@pytest.mark.parametrize("name", REPEATING)
+def test_a_repeating_copy_takes_new_values_but_no_new_history(name):
+    def function(x):
+        x = x * 1
+        view = REPEATING[name](x)
+        x.mul_(3)
+        return view * 1
+
+    with torch.no_grad():
+        check(function, sequences(4), order=0)
+    x = jagged(sequences(4)).requires_grad_() * 1
+    view = REPEATING[name](x)
+    x.mul_(3)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="it is a copy, and the original has changed"):
+            view.sum()
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -171,7 +247,14 @@ def test_slices_that_do_not_overlap_take_writes_in_any_order():
     check(write, sequences(4), order=0)
 
 
-@pytest.mark.parametrize("view", [lambda x: x.unfold(1, 2, 1), lambda x: x.unfold(1, 2, 1)[:, 0]])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.unfold(1, 2, 1),
+        lambda x: x.unfold(1, 2, 1)[:, 0],
+        lambda x: torch.ones(20).narrow(0, 0, x.size(1)),
+    ],
+)
 def test_a_write_that_cannot_reach_its_source_raises(view):
     with pytest.raises(RuntimeError, match="would not reach"):
         view(jagged(sequences(4))).zero_()

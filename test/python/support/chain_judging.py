@@ -130,10 +130,7 @@ def sequences_of(result, dim):
             return values[i]
         sequence = _C.assemble(values, _C.structure_tensors(piece), (*dims, 0))[i]
         # With one sequence, any dim of size 1 may be taken for the batch.
-        return sequence if is_hidden(piece) else sequence.view(list(map(len_of, piece.shape)))
-
-    def len_of(size):
-        return size if isinstance(size, int) else int(torch.ops.jagged._size_values(size))
+        return sequence if is_hidden(piece) else sequence.view(list(map(int, piece.shape)))
 
     return [own(piece, i) for i, piece in enumerate(result.unbind(dim))]
 

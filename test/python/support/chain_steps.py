@@ -818,6 +818,19 @@ def some_view(c, x):
     return still_ragged(x[at(x, c.dim(x), some_slice(c))], x)
 
 
+def repeating_view(c, x):
+    """A view that shows an element more than once, and so takes no write."""
+    match c.pick(range(4)):
+        case 0:
+            return still_ragged(x.unfold(c.dim(x), 2, 1), x)
+        case 1:
+            dim = c.pick(x.ragged)
+            return x.select(dim, 0).unsqueeze(dim).expand_as(x)
+        case 2:
+            return some_view(c, c.let(expand(c, x)))
+    return expand(c, x)
+
+
 def write_through(c, view):
     number = c.pick([2, 3, -1])
     match c.pick(range(9)):
@@ -852,10 +865,13 @@ def write(c, x):
     """Makes views and writes through them in any order. Any of them may be read next."""
     target = writable(c, x)
     views = [target]
+    watching = c.let(repeating_view(c, target)) if c.chance(0.2) else None
     for _ in range(c.pick([1, 1, 2, 3])):
         for _ in range(c.pick([0, 1, 1, 2])):
             views.append(c.let(some_view(c, c.pick([target, views[-1]]))))
         write_through(c, c.pick([views[-1], *views]))
+    if watching is not None:
+        return watching * 1
     return target if c.chance(0.6) else c.pick(views) * 1
 
 

@@ -280,6 +280,9 @@ void run_op(const OperatorHandle& op, const Entry* entry, Stack* stack) {
       return *std::move(results);
     }
     Results results = run_or_fall_back(call, entry);
+    if (call.returns_view() || call[0].isTensorList()) {
+      link_to_originals(results, call);
+    }
     const bool is_view = entry != nullptr && call.returns_view() && is_jagged(call[0]);
     if (is_view) {
       results = with_marks(std::move(results), call, entry->rule->facts);

@@ -42,7 +42,8 @@ bool is_summed_over(Call& call, const Tensor& operand, int64_t dim) {
 std::optional<Flattened> located(Flattened flattened, const SymInt& repeats, SymIntArrayRef sizes) {
   SymInt before = 1;
   for (int64_t d = 0; d < std::ssize(sizes) && divides(before, repeats); before *= sizes[d++]) {
-    if (!divides(before * sizes[d], repeats)) {
+    if (!divides(before * sizes[d], repeats) ||
+        (known_equal(flattened.rows->row_count(), 1) && known_equal(before, repeats))) {
       flattened.dim = d;
       flattened.repeats = repeats / before;
       flattened.is_exact =

@@ -51,6 +51,9 @@ Tensor with_marks_after(const Tensor& result, Call& call, std::span<const Operan
     if (!storage_beneath(result)) {
       return result;
     }
+    if (!operand.plain.is_same(operand.given)) {
+      follow_instead(result, operand.plain, operand.given);
+    }
     if (operand.marks.origin && shares_memory(result, operand.plain)) {
       marks.origin = operand.marks.origin;
     }
@@ -187,6 +190,32 @@ Results with_marks(Results results, const Call& call, const Facts& facts) {
     }
     return marked;
   });
+}
+
+void link_to_originals(const Results& results, const Call& call) {
+  const IValue& first = call.arguments()[0];
+  size_t count = 0;
+  for (const IValue& result : results) {
+    visit_tensors(result, [&](const Tensor& copy) {
+      const size_t place = count++;
+      if (!lacks_original(copy)) {
+        return;
+      }
+      // The n-th result of an op on a list, such as meshgrid, stands for its n-th operand.
+      const size_t own = first.isTensor() ? 0 : place;
+      const Tensor x = first.isTensor() ? first.toTensor() : first.toListRef()[own].toTensor();
+      Call again = call;
+      again.map_tensors([&](const Tensor& other) {
+        return other.requires_grad() && !other.is_same(x) ? other.detach() : other;
+      });
+      follow(copy, x, [again, own, place](const Tensor& whole) {
+        Call repeated = again;
+        repeated.map_tensors(
+            [&, next = size_t{0}](const Tensor& t) mutable { return next++ == own ? whole : t; });
+        return tensors_in(repeated.finish())[place];
+      });
+    });
+  }
 }
 
 Results with_marks_of_rows(Results results, Call& call, const Facts& facts) {

@@ -33,6 +33,21 @@ Tensor as_tensor(const Jagged& x) {
   return x.structure.raggedness ? wrap(x) : x.values;
 }
 
+Tensor stored(const Tensor& x) {
+  return is_jagged(x) ? impl_of(x).values() : x;
+}
+
+// x without the places at which `layout` shows an element again, as after expand.
+Tensor without_repeats(Tensor x, const Tensor& layout) {
+  for (int64_t d = 0; d < layout.dim(); ++d) {
+    if (TORCH_STATICALLY_KNOWN_TRUE(layout.sym_stride(d).sym_eq(0)) &&
+        !TORCH_STATICALLY_KNOWN_TRUE(layout.sym_size(d).sym_le(1))) {
+      x = x.slice(d, 0, 1);
+    }
+  }
+  return x;
+}
+
 Tensor values_like(const Tensor& x, const Structure& structure) {
   return structure.raggedness ? values_as("assignment", unwrap(x), structure) : x;
 }
@@ -59,6 +74,9 @@ struct Origin {
   std::shared_ptr<Path> path;
   Tensor root;
   std::atomic<int64_t> root_version = 0, root_writes = 0; // when the copy last matched it
+  // An inference root's first elements, where they are quicker to compare than the copy's.
+  Tensor root_at_first;
+  std::atomic<bool> has_changed = false;
 
   Tensor whole() const {
     const Tensor alive(variable.lock());
@@ -152,8 +170,7 @@ bool holds_same(const Tensor& source, const Selector& select, const Jagged& cont
 }
 
 void check_writable(const Origin& origin, const Tensor& target) {
-  TORCH_CHECK_NOT_IMPLEMENTED(origin.read_only_maker == nullptr ||
-                                  !is_opaque(is_jagged(target) ? impl_of(target).values() : target),
+  TORCH_CHECK_NOT_IMPLEMENTED(origin.read_only_maker == nullptr || !is_opaque(stored(target)),
                               "a write to this result of ", origin.read_only_maker,
                               " cannot be traced");
   TORCH_CHECK(origin.read_only_maker == nullptr, "cannot write in place to this result of ",
@@ -211,6 +228,60 @@ Selector way_to_view(const Jagged& copy, const JaggedImpl& view) {
   };
 }
 
+OriginPtr new_origin(const Tensor& copy, std::shared_ptr<Path> path) {
+  auto origin = std::make_shared<Origin>();
+  origin->contents = is_jagged(copy) ? Jagged{impl_of(copy).values(), structure_of(copy)}
+                                     : Jagged{without_history(copy), {}};
+  origin->variable = decltype(origin->variable)(copy.getIntrusivePtr());
+  origin->path = std::move(path);
+  return origin;
+}
+
+// Whether a write has shown that the tensor's batch dim was guessed wrongly; see undecided.h.
+bool is_replaced(const Tensor& x) {
+  return is_jagged(x) && impl_of(x).guess() && impl_of(x).guess()->replacement().defined();
+}
+
+// Whether the copy shares no element with its root, and has a place for each of its own.
+bool has_own_elements(const Origin& origin) {
+  return origin.read_only_maker == nullptr ||
+         (origin.path->select && TORCH_STATICALLY_KNOWN_TRUE(origin.contents.values.unsafeGetTensorImpl()->sym_is_non_overlapping_and_dense()));
+}
+
+void require_readable(const Origin& origin, bool is_readable) {
+  TORCH_CHECK(is_readable, "cannot read this result of ", origin.read_only_maker,
+              ": it is a copy, and the original has changed since it was made. Make it again");
+}
+
+// A copy that shares the root's memory sees its values, but not the history of a write to it.
+bool misses_history(const Origin& origin, const Tensor& x) {
+  const auto base = [](const Tensor& t) { return t.is_view() ? Tensor(t._base()) : t; };
+  return at::GradMode::is_enabled() && origin.records_gradients &&
+         version_of(origin.root) != origin.root_version && !base(origin.root).is_leaf() &&
+         !base(origin.root).is_same(base(x));
+}
+
+// Gives the copy these values. `is_counted` says that autograd knows of the change.
+void refresh(const Origin& origin, const Tensor& x, const Tensor& now, bool is_counted) {
+  const Tensor& memory = origin.contents.values;
+  const bool has_history = is_counted && may_be_differentiated(now);
+  // To compare on a device would be to wait for it.
+  const bool compares = !has_history && !is_opaque(memory) && (memory.is_cpu() || is_counted);
+  if (compares && memory.equal(now)) {
+    return;
+  }
+  require_readable(origin, !is_replaced(x) && (!has_history || has_own_elements(origin)));
+  if (has_history) {
+    write_here(origin.whole(), [&](const Jagged& rows) { rows.values.copy_(now); });
+  } else {
+    ++write_count(memory);
+    without_repeats(is_counted ? memory : memory.variable_data(), memory).copy_(without_repeats(now, memory));
+  }
+  if (is_jagged(x) && impl_of(x).guess() && (compares || is_counted)) {
+    impl_of(x).guess()->settle(); // no record of its making has this change
+  }
+}
+
 } // namespace
 
 void write_into(const Tensor& target, c10::function_ref<void(const Jagged&)> body) {
@@ -261,28 +332,33 @@ bool assign_position(const Tensor& x, int64_t dim, int64_t index, const Tensor& 
 
 Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select, Putter put) {
   const JaggedImpl& source = impl_of(x);
-  const OriginPtr& outer = source.origin();
+  OriginPtr outer = source.origin();
+  const char* read_only_maker = outer ? outer->read_only_maker : nullptr;
+  if (lacks_original(x)) {
+    return read_only(copy, read_only_maker);
+  }
+  // Where no way leads from the outer copy to x, x itself is the root.
+  if (outer && (outer->contents.values.dtype() != x.dtype() || source.values().is_conj() ||
+                source.values().is_neg())) {
+    read_only_maker = "slicing a slice that is viewed as another type";
+    outer = nullptr;
+  }
+  if (outer && !has_own_elements(*outer)) {
+    outer = nullptr;
+  }
   if (outer) {
-    if (outer->read_only_maker != nullptr) {
-      return read_only(copy, outer->read_only_maker);
-    }
-    const Tensor& memory = outer->contents.values;
-    if (memory.dtype() != x.dtype() || source.values().is_conj() || source.values().is_neg()) {
-      return read_only(copy, "slicing a slice that is viewed as another type");
-    }
     select = [way = way_to_view(outer->contents, source),
               rest = std::move(select)](const Tensor& whole) { return rest(way(whole)); };
   }
-  auto origin = std::make_shared<Origin>();
-  origin->contents = is_jagged(copy) ? Jagged{impl_of(copy).values(), structure_of(copy)}
-                                     : Jagged{without_history(copy), {}};
+  OriginPtr origin = new_origin(
+      copy, std::make_shared<Path>(std::move(select), outer, outer ? outer->path : nullptr));
+  origin->read_only_maker = read_only_maker;
   origin->dense = is_jagged(copy) ? Tensor() : copy;
-  origin->variable = decltype(origin->variable)(copy.getIntrusivePtr());
-  origin->path = std::make_shared<Path>(std::move(select), outer, outer ? outer->path : nullptr);
   origin->path->put = std::move(put);
   origin->root = outer ? outer->root : x;
   origin->root_version = outer ? outer->root_version.load() : version_of(x);
   origin->root_writes = outer ? outer->root_writes.load() : write_count(x).load();
+  origin->root_at_first = outer && !outer->has_changed ? outer->root_at_first : Tensor();
   Tensor result = is_jagged(copy) ? copy : unmarked_alias(copy);
   set_origin(result, std::move(origin));
   return result;
@@ -290,8 +366,15 @@ Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select, Pu
 
 void bring_up_to_date(const Tensor& x) {
   const OriginPtr& origin = origin_of(x);
-  if (!origin || origin->read_only_maker != nullptr) {
+  if (!origin || lacks_original(x)) {
     return;
+  }
+  if (origin->read_only_maker == nullptr && is_replaced(x)) {
+    return bring_up_to_date(current(x));
+  }
+  bring_up_to_date(origin->root);
+  if (!origin->path->select) {
+    return require_readable(*origin, !misses_history(*origin, x));
   }
   const Tensor& memory = origin->contents.values;
   // A wrapper's version does not count every write beneath it.
@@ -300,29 +383,30 @@ void bring_up_to_date(const Tensor& x) {
       (is_wrapper(memory) && write_count(origin->root) != origin->root_writes);
   // Nothing counts the writes to an inference tensor's dense views.
   const bool may_differ =
-      has_new_version || (!is_opaque(memory) && (origin->root.is_inference() ||
-                                                 write_count(origin->root) != origin->root_writes));
+      has_new_version ||
+      (!is_opaque(memory) && (origin->root.is_inference() || is_replaced(origin->root) ||
+                              write_count(origin->root) != origin->root_writes));
   // The backward pass needs what the forward pass saw.
   if (!may_differ || torch::autograd::get_current_graph_task_id() != -1) {
     return;
   }
   const Enter in_rule(nullptr, true);
+  if (origin->root_at_first.defined() && !origin->has_changed && !is_replaced(origin->root) &&
+      origin->root_at_first.equal(stored(origin->root))) {
+    return;
+  }
+  origin->has_changed = true;
   std::optional<c10::InferenceMode> inference;
   if (memory.is_inference() != c10::InferenceMode::is_enabled()) {
     inference.emplace(memory.is_inference());
   }
   const at::AutoGradMode mode(has_new_version && origin->records_gradients);
-  origin->matches_root();
   for_each_source(*origin, [&](const Tensor& source, const Selector& select) {
     if (source.is_same(origin->root)) {
-      const Tensor now = values_like(select(source), origin->contents.structure);
-      if (has_new_version && may_be_differentiated(now)) {
-        write_here(origin->whole(), [&](const Jagged& rows) { rows.values.copy_(now); });
-      } else if (is_opaque(memory) || !memory.equal(now)) {
-        (has_new_version ? memory : memory.variable_data()).copy_(now);
-      }
+      refresh(*origin, x, values_like(select(source), origin->contents.structure), has_new_version);
     }
   });
+  origin->matches_root();
 }
 
 void require_writable(const Tensor& x) {
@@ -352,6 +436,42 @@ Tensor read_only(const Tensor& copy, const char* made_by) {
   origin->read_only_maker = made_by;
   set_origin(copy, origin);
   return copy;
+}
+
+bool lacks_original(const Tensor& copy) {
+  return origin_of(copy) && !origin_of(copy)->path;
+}
+
+void follow(const Tensor& copy, const Tensor& x, Selector select) {
+  if (!is_jagged(copy) || !lacks_original(copy) || origin_of(copy) == origin_of(x)) {
+    return;
+  }
+  // What shares its memory with x needs only that x is up to date.
+  Selector as_user;
+  if (!shares_memory(copy, x)) {
+    as_user = [select = std::move(select)](const Tensor& whole) {
+      const Enter outside(nullptr);
+      return select(whole);
+    };
+  }
+  OriginPtr origin = new_origin(copy, std::make_shared<Path>(std::move(as_user), nullptr, nullptr));
+  origin->read_only_maker = origin_of(copy)->read_only_maker;
+  origin->root = x;
+  origin->matches_root();
+  if (const Tensor all = stored(x); origin->path->select && x.is_inference() && x.is_cpu() &&
+                                    !is_opaque(all) && !is_wrapper(all) && !is_watched() &&
+                                    !is_opaque(stored(copy)) &&
+                                    all.numel() <= stored(copy).numel()) {
+    const InRule in_rule;
+    origin->root_at_first = all.clone();
+  }
+  set_origin(copy, std::move(origin));
+}
+
+void follow_instead(const Tensor& copy, const Tensor& alias, const Tensor& x) {
+  if (const OriginPtr& origin = origin_of(copy); origin && origin->root.is_same(alias)) {
+    origin->root = x;
+  }
 }
 
 } // namespace jagged

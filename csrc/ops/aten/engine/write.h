@@ -31,5 +31,11 @@ Tensor original_of(const Tensor& x);
 bool is_up_to_date(const Tensor& copy);
 // Marks a copy whose writes cannot be passed on, and so raise.
 Tensor read_only(const Tensor& copy, const char* made_by);
+// Whether it is such a copy that does not yet know what it was made from.
+bool lacks_original(const Tensor& copy);
+// If so, it takes what is written to x from now on. `select` repeats the user's call on x.
+void follow(const Tensor& copy, const Tensor& x, Selector select);
+// If the copy follows `alias`, it follows x instead.
+void follow_instead(const Tensor& copy, const Tensor& alias, const Tensor& x);
 
 } // namespace jagged

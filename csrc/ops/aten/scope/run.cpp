@@ -291,16 +291,19 @@ Results Run::run_hidden(const Call& call, const OpFacts& facts, bool has_hidden_
   return run_each_alone(call, entry_of(call.op()) != nullptr);
 }
 
-void Run::note(const Tensor& result, const Operands& operands) {
+void Run::note(const Tensor& result, const Operands& operands, size_t original) {
   const StorageKey key = storage_of(result);
   if (key == nullptr || std::ranges::count(operands.storages, key) > 0 ||
       memory_.find(key) != nullptr) {
     return;
   }
   StorageKey source = nullptr;
-  if (is_jagged(result) && impl_of(result).origin() && !operands.storages.empty()) {
-    const Memory::Block* first = memory_.find(operands.storages[0]);
-    source = first != nullptr && first->source != nullptr ? first->source : operands.storages[0];
+  if (is_jagged(result) && impl_of(result).origin() && original < operands.storages.size()) {
+    source = operands.storages[original];
+    if (const Memory::Block* block = memory_.find(source);
+        block != nullptr && block->source != nullptr) {
+      source = block->source;
+    }
   }
   Memory::Block& block = memory_.block_of(result);
   block = {block.storage, true, operands.holds_data, block.is_dense, 0, source, memory_.tick()};
@@ -362,6 +365,7 @@ Results Run::run(Call& call) {
         own, facts,
         operands.is_hidden || (!own.arguments().empty() && is_jagged(own.arguments()[0])));
   };
+  const bool takes_list = !call.arguments().empty() && call[0].isTensorList();
   Results results;
   if (is_per_sequence) {
     results = draws_for_each ? draws_.draw_for_each(call, facts.drawing, for_each) : for_each(call);
@@ -373,8 +377,8 @@ Results Run::run(Call& call) {
     results = operands.lead.operand.defined() ? call.run() : call.finish();
   }
 
-  for (const IValue& result : results) {
-    visit_tensors(result, [&](const Tensor& x) { note(x, operands); });
+  for (size_t count = 0; const IValue& result : results) {
+    visit_tensors(result, [&](const Tensor& x) { note(x, operands, takes_list ? count++ : 0); });
   }
   if (writes && memory_.has_copies()) {
     memory_.pass_history_back();

@@ -93,7 +93,8 @@ class Run : public Watcher {
   void meet_statistics(Call& call, const Operands& operands);
   Tensor before_write(const Tensor& target, const Operands& operands, bool is_per_sequence);
   Results run_hidden(const Call& call, const OpFacts& facts, bool has_hidden_operand);
-  void note(const Tensor& result, const Operands& operands);
+  // If the result is a copy for a view, `original` is the place of its source among the operands.
+  void note(const Tensor& result, const Operands& operands, size_t original);
 
   ScopePtr scope_;
   bool is_whole_ = true, has_communicated_ = false, is_traced_ = false;
