@@ -37,7 +37,8 @@ struct LegacyMethod {
     }
   }
 };
-LegacyMethod new_method, new_tensor_method, instance_check;
+LegacyMethod new_method, new_tensor_method, instance_check, storage_method;
+void (*storage_hook)(const Tensor&) = nullptr;
 
 template <LegacyMethod& kMethod>
 PyObject* construct(PyObject* self, PyObject* args, PyObject* kwargs) {
@@ -54,9 +55,18 @@ PyObject* is_instance(PyObject* type, PyObject* object) {
   END_HANDLE_TH_ERRORS
 }
 
+PyObject* storage(PyObject* self, PyObject* no_arguments) {
+  HANDLE_TH_ERRORS
+  if (THPVariable_Check(self) && marks_of(THPVariable_Unpack(self)) != nullptr) {
+    storage_hook(THPVariable_Unpack(self));
+  }
+  return storage_method.original(self, no_arguments);
+  END_HANDLE_TH_ERRORS
+}
+
 } // namespace
 
-void unmark_for_legacy_methods() {
+void unmark_for_legacy_methods(void (*before_storage)(const Tensor&)) {
   static std::atomic<bool> is_done = false;
   if (is_done) {
     return;
@@ -69,6 +79,8 @@ void unmark_for_legacy_methods() {
     new_method.replace(tensor, "new", construct<new_method>);
     new_tensor_method.replace(tensor, "new_tensor", construct<new_tensor_method>);
     instance_check.replace(legacy_type, "__instancecheck__", is_instance);
+    storage_hook = before_storage;
+    storage_method.replace(tensor, "untyped_storage", storage);
   }
   is_done = true;
 }

@@ -72,8 +72,15 @@ void unlocked(c10::function_ref<void()> work) {
   work();
 }
 
+void meet_marked_tensor() {
+  unmark_for_legacy_methods([](const Tensor& x) {
+    bring_up_to_date(x);
+    tracing.attr("meet_marked_input")();
+  });
+}
+
 constexpr FrontEnd kFrontEnd{adopt,         traced_size,      traced_count,
-                             traced_stride, warn_of_fallback, unmark_for_legacy_methods,
+                             traced_stride, warn_of_fallback, meet_marked_tensor,
                              unlocked};
 
 void attach(py::object cls, py::module_ tracing_module, py::object warn_function) {
@@ -91,8 +98,14 @@ bool is_left_over(const Tensor& x) {
   return impl_of(x).is_left_over();
 }
 
+// What an op would read for x. Python gets at a tensor's elements through this alone.
+Tensor as_read(const Tensor& x) {
+  bring_up_to_date(x);
+  return current(x);
+}
+
 Tensor stored_values(const Tensor& x) {
-  const Tensor now = current(x);
+  const Tensor now = as_read(x);
   return is_jagged(now) ? impl_of(now).values() : now.detach();
 }
 
@@ -147,7 +160,7 @@ Tensor assemble(const Tensor& values, const std::vector<Tensor>& tensors, const 
 }
 
 Tensor values_view(const Tensor& x) {
-  return unwrap_view(current(x)).values;
+  return unwrap_view(as_read(x)).values;
 }
 
 bool is_undecided(const Tensor& x) {
@@ -232,7 +245,7 @@ Tensor mark_as_slice(const Tensor& x, const Tensor& dense, const py::function& m
 }
 
 Tensor with_batch_first(const Tensor& x) {
-  return batch_first(current(x));
+  return batch_first(as_read(x));
 }
 
 Tensor with_batch_hidden(const Tensor& x) {
@@ -332,10 +345,7 @@ void assign_at(const Tensor& x, const py::object& given_index, const Tensor& val
     return;
   }
   for (IValue& argument : arguments) {
-    replace_tensors(argument, [](const Tensor& given) {
-      bring_up_to_date(given);
-      return current(given);
-    });
+    replace_tensors(argument, as_read);
   }
   // x may be a view of a tensor from a scope, whose history must see that tensor as the scope did.
   std::optional<InRule> in_rule;
@@ -365,7 +375,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("attach", attach);
   m.def("detach", detach);
   m.def("is_left_over", is_left_over);
-  define(m, "current", current);
+  define(m, "current", as_read);
   define(m, "stored_values", stored_values);
   define(m, "structure_tensors", structure_tensors);
   define(m, "form_of", form_of);
@@ -392,8 +402,12 @@ PYBIND11_MODULE(_C, m) {
   define(m, "rebuild", rebuild);
   define(m, "from_start", from_start);
   define(m, "in_order", in_order);
-  define(m, "with_wrapped_values", with_wrapped_values);
-  define(m, "with_dim_mapped", with_dim_mapped);
+  define(m, "with_wrapped_values", [](const Tensor& x, const OnValues& change) {
+    return with_wrapped_values(as_read(x), change);
+  });
+  define(m, "with_dim_mapped", [](const Tensor& x, int64_t dim, const OnDim& map) {
+    return with_dim_mapped(as_read(x), dim, map);
+  });
   define(m, "with_dim_unmapped", with_dim_unmapped);
   m.def("serve_transforms", [](bool serves) { serves_transforms = serves; });
   m.def("assign", torch::wrap_pybind_function(assign_at));

@@ -119,6 +119,7 @@ class _Lowering:
         }
         self.examples: list[Any] = []
         self.jagged: list[int] = []
+        self.marked: list[int] = []
         self.written: list[int] = []
         self._vector_places: dict[Any, int] = {}
         self._placeholders: list[fx.Node] = []
@@ -166,6 +167,8 @@ class _Lowering:
                 for dim, length in enumerate(Tensor.size(fake)):
                     if _is_ragged(length):
                         sizes[cast("SymInt", length).node.expr] = whole, dim
+            elif isinstance(real, Tensor):
+                self._add_dense(i, node, real)
             elif not _is_ragged(fake):
                 self._add_input(node, real, i, None)
         for node in nodes:
@@ -185,6 +188,16 @@ class _Lowering:
         self._placeholders.append(node)
         self.inputs.append((argument, part, dim))
         self.examples.append(example)
+
+    def _add_dense(self, argument: int, node: fx.Node, real: Tensor) -> None:
+        if _C.is_copy(real) or _C.needs_marks(real):  # Dynamo guards that it has some mark
+            self.marked.append(argument)
+        example = real
+        if isinstance(real._base, JaggedTensor):  # as for x.values(); no backend may see that base
+            example = self._with_history(real.detach(), real, argument in self.written)
+            if real in self.contexts:
+                self.contexts[example] = self.contexts[real]
+        self._add_input(node, example, argument, None)
 
     def _add_sizes(self, node: Any, argument: int, part: int, name: str) -> None:
         """A backward graph gets a symbol only if it is an input, and is not cached without it."""
@@ -288,8 +301,11 @@ class _Lowering:
         """Why the compiled graph cannot take these arguments. No guard tells these cases."""
         if any(_C.is_undecided(arguments[i]) for i in self.jagged):
             return "an input was made from sizes, and which dim is its batch is still open"
-        if self.regroups and any(isinstance(x, Tensor) and _C.needs_marks(x) for x in arguments):
-            return "it may regroup an input that is a flattened batch"
+        for i in self.marked:
+            if _C.describe_marks(arguments[i])[2]:
+                return "an input holds integers that were multiplied by a ragged size"
+            if self.regroups and _C.needs_marks(arguments[i]):
+                return "it may regroup an input that is a flattened batch"
         for i in self.written:
             if _C.is_copy(arguments[i]):
                 return "it writes to a copy that stands for a view"
@@ -299,6 +315,8 @@ class _Lowering:
         return None
 
     def run(self, compiled: Function, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        for i in self.marked:
+            _C.current(arguments[i])  # a copy for a view takes what was written to its original
         parts = {
             i: (_C.values_view(arguments[i]), *_C.structure_tensors(arguments[i]))
             for i in self.jagged

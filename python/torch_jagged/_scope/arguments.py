@@ -134,7 +134,7 @@ class Arguments:
     def _read(
         self, value: Any, path: Path, names: Collection[str], is_named: bool, is_inside_named: bool
     ) -> Column | Holder | None:
-        if type(value) is JaggedTensor and _C.is_left_over(value):
+        if type(value) is JaggedTensor and (_C.is_left_over(value) or _C.is_copy(value)):
             value = _C.current(value)
         if isinstance(value, Tensor):
             has_rows = value.layout is torch.jagged or (

@@ -77,7 +77,13 @@ needs_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def prepare_graph(output: Any) -> None:
-    """Gets each of Dynamo's graphs that meets a jagged tensor. `_compile` replaces it."""
+    """Gets each of Dynamo's graphs that meets a jagged or marked tensor. `_compile` replaces it."""
+
+
+def meet_marked_input() -> None:
+    """Dynamo asks each input for its storage. A graph must not take a marked one as it is."""
+    if (translator := current_translator()) is not None:
+        prepare_graph(translator.output)
 
 
 def flatten(x: Any) -> tuple[list[str], Layout]:

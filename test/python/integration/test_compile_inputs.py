@@ -83,3 +83,46 @@ def test_twenty_batches_need_three_graphs(way):
         want = statistics(nested_tensor(parts, layout=torch.jagged))
         torch.testing.assert_close(compiled(WAYS[way](parts)), want)
     assert counter.frame_count <= 3
+
+
+DENSE_VIEWS = {
+    "values": lambda x: x.values(),
+    "rows": lambda x: x.view(-1, 4),
+    "one sequence": lambda x: x[1],
+    "a position": lambda x: x[:, 0],
+}
+
+
+def small_batch(*lengths):
+    return nested_tensor([torch.randn(n, 4) for n in lengths], layout=torch.jagged)
+
+
+@pytest.mark.parametrize("name", DENSE_VIEWS)
+def test_a_dense_graph_takes_a_view_of_a_jagged_tensor(name):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda rows: rows.sin().sum(), backend="aot_eager", fullgraph=True)
+    for lengths in [(3, 5), (4, 2, 6), (7, 3)]:
+        x = small_batch(*lengths).requires_grad_()
+        got, want = compiled(DENSE_VIEWS[name](x * 2)), DENSE_VIEWS[name](x * 2).sin().sum()
+        torch.testing.assert_close(got, want)
+        torch.testing.assert_close(*(torch.autograd.grad(y, x)[0].values() for y in (got, want)))
+
+
+def test_a_dense_graph_loses_no_write_to_a_position():
+    torch.compiler.reset()
+    compiled, x = torch.compile(lambda rows: rows.zero_()), small_batch(3, 5)
+    compiled(torch.ones(2, 4))
+    with pytest.warns(tj.FallbackWarning, match="writes to a copy"):
+        compiled(x[:, 0])
+    assert x.values().any(1).tolist() == [False, True, True, False, True, True, True, True]
+
+
+def test_a_dense_graph_does_not_take_the_lengths_for_equal():
+    torch.compiler.reset()
+    x = small_batch(3, 5)
+    sums = torch.compile(lambda rows: rows.view(2, -1).sum(1), backend="aot_eager")
+    with pytest.warns(tj.FallbackWarning, match="flattened batch"):
+        torch.testing.assert_close(sums(x.view(-1, 4) * 1), x.sum((1, 2)))
+    take = torch.compile(lambda table, index: table[index], backend="aot_eager")
+    with pytest.raises(RuntimeError, match="multiplying a batch of integers by a ragged size"):
+        take(torch.ones(20), torch.arange(2) * x.size(1))

@@ -11,7 +11,7 @@ import torch
 from oracle import LAYOUTS, check, jagged, sequences
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from torch_jagged import batched
+from torch_jagged import batched, freeze
 
 MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
 
@@ -95,6 +95,31 @@ def test_a_view_sees_a_later_write(name, change, mode):
 
     with mode():
         check(function, sequences(4), order=int(torch.is_grad_enabled()))
+
+
+def by_a_frozen_model(x):
+    with torch.no_grad():
+        return freeze(torch.nn.Sequential(torch.nn.ReLU()))(x)
+
+
+READERS = {
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda x: pickle.loads(pickle.dumps(x)),
+    "batched": batched(torch.relu),
+    "frozen": by_a_frozen_model,
+    "vmap": lambda x: torch.vmap(torch.relu)(x),
+    "compiled": torch.compile(lambda x: x.relu()),
+}
+
+
+@pytest.mark.parametrize("name", ["every other row", "position", "an expanded position"])
+@pytest.mark.parametrize("reader", READERS)
+def test_what_reads_a_copy_without_an_op_sees_a_later_write(reader, name):
+    x = jagged(sequences(4))
+    view = VIEWS[name](x)
+    for number in (1, 2, 3):
+        x.fill_(number)
+        assert READERS[reader](view).eq(number).all()
 
 
 VIEWS_OF_DENSE = {

@@ -105,9 +105,7 @@ Results run_marked(Call& call, c10::function_ref<Results(Call&)> next) {
           x, x, marks_of(x) != nullptr ? *marks_of(x) : Marks(),
           call.writes(i) || call.schema().arguments()[i].name().starts_with("running_")};
       operand.marks.origin = origin_of(x);
-      if (operand.marks.origin && !is_in_rule() && !(is_jagged(x) && impl_of(x).scope())) {
-        bring_up_to_date(x);
-      }
+      bring_up_to_date(x);
       // Autograd must keep no copy's marks, since they lead back to the original's history.
       if (is_aliased && !is_recorded && !is_jagged(x) &&
           (operand.marks.origin || !operand.is_written)) {

@@ -3,6 +3,7 @@
 #include "core/layout/ragged_size.h"
 #include "core/tensor/marks.h"
 
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 namespace jagged {
@@ -245,7 +246,9 @@ bool is_replaced(const Tensor& x) {
 // Whether the copy shares no element with its root, and has a place for each of its own.
 bool has_own_elements(const Origin& origin) {
   return origin.read_only_maker == nullptr ||
-         (origin.path->select && TORCH_STATICALLY_KNOWN_TRUE(origin.contents.values.unsafeGetTensorImpl()->sym_is_non_overlapping_and_dense()));
+         (origin.path->select &&
+          TORCH_STATICALLY_KNOWN_TRUE(
+              origin.contents.values.unsafeGetTensorImpl()->sym_is_non_overlapping_and_dense()));
 }
 
 void require_readable(const Origin& origin, bool is_readable) {
@@ -275,7 +278,8 @@ void refresh(const Origin& origin, const Tensor& x, const Tensor& now, bool is_c
     write_here(origin.whole(), [&](const Jagged& rows) { rows.values.copy_(now); });
   } else {
     ++write_count(memory);
-    without_repeats(is_counted ? memory : memory.variable_data(), memory).copy_(without_repeats(now, memory));
+    without_repeats(is_counted ? memory : memory.variable_data(), memory)
+        .copy_(without_repeats(now, memory));
   }
   if (is_jagged(x) && impl_of(x).guess() && (compares || is_counted)) {
     impl_of(x).guess()->settle(); // no record of its making has this change
@@ -366,7 +370,7 @@ Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select, Pu
 
 void bring_up_to_date(const Tensor& x) {
   const OriginPtr& origin = origin_of(x);
-  if (!origin || lacks_original(x)) {
+  if (!origin || lacks_original(x) || is_in_rule() || (is_jagged(x) && impl_of(x).scope())) {
     return;
   }
   if (origin->read_only_maker == nullptr && is_replaced(x)) {
@@ -386,8 +390,10 @@ void bring_up_to_date(const Tensor& x) {
       has_new_version ||
       (!is_opaque(memory) && (origin->root.is_inference() || is_replaced(origin->root) ||
                               write_count(origin->root) != origin->root_writes));
-  // The backward pass needs what the forward pass saw.
-  if (!may_differ || torch::autograd::get_current_graph_task_id() != -1) {
+  // The backward pass needs what the forward pass saw, and a compiler reads no real elements.
+  if (!may_differ || torch::autograd::get_current_graph_task_id() != -1 ||
+      (!is_opaque(memory) &&
+       c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE))) {
     return;
   }
   const Enter in_rule(nullptr, true);

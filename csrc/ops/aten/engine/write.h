@@ -21,6 +21,7 @@ bool assign_position(const Tensor& x, int64_t dim, int64_t index, const Tensor& 
 using Putter = std::function<bool(const Tensor& x, const Tensor& value)>;
 Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select, Putter put = {});
 // Before a read: if x is such a copy or a view of one, it takes what was written to the original.
+// Rules and scopes get operands that are up to date, so there it does nothing.
 void bring_up_to_date(const Tensor& x);
 // Before and after a write to a dense x of that kind.
 void require_writable(const Tensor& x);
