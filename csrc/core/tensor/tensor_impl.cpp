@@ -240,7 +240,8 @@ c10::SymBool JaggedImpl::sym_is_contiguous_custom(at::MemoryFormat format) const
   if (is_left_over()) {
     return result().is_contiguous(format);
   }
-  if (structure_.raggedness->has_holes()) {
+  // contiguous() must part a copy that stands for a view from its original.
+  if (structure_.raggedness->has_holes() || origin_) {
     return false;
   }
   if (format == at::MemoryFormat::Contiguous) {

@@ -309,6 +309,8 @@ class _Lowering:
         for i in self.written:
             if _C.is_copy(arguments[i]):
                 return "it writes to a copy that stands for a view"
+            if any(_C.is_copy_of(arguments[k], arguments[i]) for k in (*self.jagged, *self.marked)):
+                return "it writes to an input that another input is a view of"
             others = range(len(arguments)) if i in self.jagged else self.jagged
             if any(k != i and _share_memory(arguments[i], arguments[k]) for k in others):
                 return "it writes to an input that shares memory with a jagged one"

@@ -134,9 +134,9 @@ class Arguments:
     def _read(
         self, value: Any, path: Path, names: Collection[str], is_named: bool, is_inside_named: bool
     ) -> Column | Holder | None:
-        if type(value) is JaggedTensor and (_C.is_left_over(value) or _C.is_copy(value)):
-            value = _C.current(value)
         if isinstance(value, Tensor):
+            if _C.is_copy(value) or (type(value) is JaggedTensor and _C.is_left_over(value)):
+                value = _C.current(value)
             has_rows = value.layout is torch.jagged or (
                 value.dim() > 0 and (is_named or (is_inside_named and len(value) == self.count))
             )

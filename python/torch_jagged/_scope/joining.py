@@ -232,7 +232,11 @@ class Joiner:
             x = column.value
             others = [c.value for c in self.arguments.columns if c is not column]
             others += (tensor for _, tensor in self.arguments.shared)
-            if any(isinstance(y, Tensor) and _C.storage_of(y) == _C.storage_of(x) for y in others):
+            if any(
+                _C.storage_of(y) == _C.storage_of(x) or _C.is_copy_of(y, x) or _C.is_copy_of(x, y)
+                for y in others
+                if isinstance(y, Tensor)
+            ):
                 raise RuntimeError(
                     "batched: the code writes to an argument that shares memory with another, and "
                     "the batch has split, so the other missed the write. Pass a clone of one"

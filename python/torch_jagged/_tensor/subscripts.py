@@ -1,5 +1,6 @@
 """`table[:j]`: indexing by ragged bounds and positions. See csrc/python/subscripts.h."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
@@ -15,22 +16,30 @@ from .tracing import is_tracing
 _ALL = slice(None)
 
 
-def sliced(dense: Tensor, slices: Mapping[int, slice]) -> Tensor:
-    positions = {
+def _positions(dense: Tensor, slices: Mapping[int, slice]) -> dict[int, Tensor]:
+    return {
         dim: torch.ops.jagged._sliced_positions.default(
             dense.size(dim), bounds.start, bounds.stop, 1 if bounds.step is None else bounds.step
         )
         for dim, bounds in slices.items()
     }
-    return picked(dense, positions)
 
 
-def sliced_as_view(dense: Tensor, slices: Mapping[int, slice], before: Any = ...) -> Tensor:
-    """`sliced(dense[before], slices)`, as a copy that takes what is later written to `dense`."""
+def sliced(dense: Tensor, slices: Mapping[int, slice]) -> Tensor:
+    return picked(dense, _positions(dense, slices))
 
-    def make(whole: Tensor) -> Tensor:
-        return sliced(whole[before], slices)
 
+def sliced_as_view(dense: Tensor, slices: Mapping[int, slice]) -> Tensor:
+    """The same, as a copy that takes what is later written to `dense`."""
+    positions = _positions(dense, slices)
+    # Only its elements show that an inference tensor has changed, so the copy watches few of them.
+    if dense.is_inference() and dense.is_cpu and not (is_tracing() or _C.is_in_scope()):
+        for dim, each in positions.items():
+            if (taken := _C.stored_values(each)).numel():
+                first, last = map(int, taken.aminmax())
+                dense = dense.narrow(dim, first, last + 1 - first)
+                positions[dim] = each - first if first else each
+    make = functools.partial(picked, positions=positions)
     return _C.mark_as_slice(make(dense), dense, make)
 
 
@@ -183,7 +192,7 @@ def _get_item(tensor: Tensor, index: Any) -> Any:
             rest.append(0)
         else:
             rest.append(part)
-    result = sliced_as_view(tensor, ragged, tuple(before))
+    result = sliced_as_view(tensor[tuple(before)], ragged)
     # Without its ragged dim the result would be dense, so the doubt could not wait.
     if (
         has_ragged_position(parts)

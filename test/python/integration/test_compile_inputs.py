@@ -88,7 +88,6 @@ def test_twenty_batches_need_three_graphs(way):
 DENSE_VIEWS = {
     "values": lambda x: x.values(),
     "rows": lambda x: x.view(-1, 4),
-    "one sequence": lambda x: x[1],
     "a position": lambda x: x[:, 0],
 }
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from oracle import LAYOUTS, check, jagged, sequences
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 from torch_jagged import batched, freeze
 
@@ -129,6 +130,8 @@ VIEWS_OF_DENSE = {
     "slice": lambda x, t: t[:, : x.size(1)],
     "part of a slice": lambda x, t: t[:, : x.size(1)][:, 1::2],
     "narrow": lambda x, t: t.narrow(1, 1, x.size(1)),
+    "last rows": lambda x, t: t[:, -x.size(1) :],
+    "a view of a slice": lambda x, t: t[:, : x.size(1)].mT.mT[..., :2],
 }
 
 
@@ -150,6 +153,73 @@ def test_a_jagged_view_of_a_dense_tensor_sees_each_later_write(name, mode, in_sc
         table = torch.randn(3, 8, 4, dtype=parts[0].dtype)
         function = batched(function, per_sequence=["table"]) if in_scope else function
         check(function, parts, table, order=int(torch.is_grad_enabled()))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("change", [lambda t: t.mul_(2), lambda t: t.t_().mul_(2)])
+def test_a_view_of_a_shared_table_sees_a_later_write(change, mode):
+    table = torch.randn(20, 4, dtype=torch.float64, requires_grad=True)
+
+    def function(x):
+        own = table * 1
+        rows = own[None, : x.size(1)]
+        change(own)
+        return x + rows
+
+    with mode():
+        check(function, sequences(4), parameters=[table], order=int(torch.is_grad_enabled()))
+
+
+@pytest.mark.parametrize(
+    "name", ["every other row", "windows that overlap", "an expanded position"]
+)
+def test_contiguous_parts_a_copy_from_its_original(name):
+    x = jagged(sequences(4)).zero_()
+    own = VIEWS[name](x).contiguous()
+    x += 1
+    own += 2
+    assert own.eq(2).all() and x.eq(1).all()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_copy_sees_a_later_write_when_a_checkpoint_runs_again(reentrant):
+    def function(x):
+        x = x * 1
+        view = x[:, ::2]
+        x.mul_(2)
+        return view * view
+
+    x = jagged(sequences(4)).requires_grad_()
+    (want,) = torch.autograd.grad(function(x).sum(), x)
+    checkpoint(function, x, use_reentrant=reentrant).sum().backward()
+    torch.testing.assert_close(x.grad.values(), want.values())
+
+
+@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
+@pytest.mark.parametrize("name", ["every other row", "position"])
+def test_an_argument_misses_no_write_to_the_argument_that_it_is_a_view_of(name):
+    def function(x, view):
+        before = view * 1
+        x.mul_(2)
+        return view + before
+
+    x = jagged(sequences(4))
+    view = VIEWS[name](x)
+    x.fill_(1)
+    assert batched(lambda x, view: view * 1, per_sequence=["view"])(x, view).eq(1).all()
+    assert torch.compile(function, backend="aot_eager")(x, view).eq(3).all()
+    with pytest.raises(RuntimeError, match="an argument that shares memory with another"):
+        batched(function, per_sequence=["view"])(x, view)
+    assert x.eq(2).all()
+
+
+def test_a_broadcast_parameter_follows_the_optimiser():
+    x = jagged(sequences(4))
+    scale = torch.ones(len(x), 1, 1, dtype=x.dtype, requires_grad=True)
+    spread = torch.broadcast_tensors(x, scale)[1]
+    with torch.no_grad():
+        scale += 1
+    assert spread.eq(2).all() and spread.sum().requires_grad
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -185,6 +255,8 @@ def test_a_repeating_copy_takes_new_values_but_no_new_history(name):
     x = jagged(sequences(4)).requires_grad_() * 1
     view = REPEATING[name](x)
     x.mul_(3)
+    with torch.no_grad():
+        assert view.sum().isclose(REPEATING[name](x).sum())
     for _ in range(2):
         with pytest.raises(RuntimeError, match="it is a copy, and the original has changed"):
             view.sum()

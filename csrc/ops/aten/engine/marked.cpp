@@ -1,8 +1,8 @@
 #include "ops/aten/engine/marked.h"
 
 #include "ops/aten/engine/flattened.h"
+#include "ops/aten/engine/following.h"
 #include "ops/aten/engine/sequence_calls.h"
-#include "ops/aten/engine/write.h"
 
 namespace jagged {
 namespace {
@@ -51,8 +51,8 @@ Tensor with_marks_after(const Tensor& result, Call& call, std::span<const Operan
     if (!storage_beneath(result)) {
       return result;
     }
-    if (!operand.plain.is_same(operand.given)) {
-      follow_instead(result, operand.plain, operand.given);
+    if (operand.marks.origin && !operand.plain.is_same(operand.given)) {
+      follow_marks(result, operand.plain, operand.marks.origin);
     }
     if (operand.marks.origin && shares_memory(result, operand.plain)) {
       marks.origin = operand.marks.origin;

@@ -20,13 +20,10 @@ bool assign_position(const Tensor& x, int64_t dim, int64_t index, const Tensor& 
 // by `put` if that is given and returns true. The copy may be dense.
 using Putter = std::function<bool(const Tensor& x, const Tensor& value)>;
 Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select, Putter put = {});
-// Before a read: if x is such a copy or a view of one, it takes what was written to the original.
-// Rules and scopes get operands that are up to date, so there it does nothing.
-void bring_up_to_date(const Tensor& x);
 // Before and after a write to a dense x of that kind.
 void require_writable(const Tensor& x);
 void pass_on_write(const Tensor& x);
-// The tensor that writes to x are passed on to. It is undefined if there is none.
+// The tensor that x stands for a view of. It is undefined if there is none.
 Tensor original_of(const Tensor& x);
 // Whether such a copy is known to hold what its original holds now. It compares the elements.
 bool is_up_to_date(const Tensor& copy);
@@ -34,9 +31,5 @@ bool is_up_to_date(const Tensor& copy);
 Tensor read_only(const Tensor& copy, const char* made_by);
 // Whether it is such a copy that does not yet know what it was made from.
 bool lacks_original(const Tensor& copy);
-// If so, it takes what is written to x from now on. `select` repeats the user's call on x.
-void follow(const Tensor& copy, const Tensor& x, Selector select);
-// If the copy follows `alias`, it follows x instead.
-void follow_instead(const Tensor& copy, const Tensor& alias, const Tensor& x);
 
 } // namespace jagged

@@ -69,7 +69,9 @@ Results contiguous(Call& call) {
     return self.clone(call[1].toMemoryFormat());
   }
   Jagged x = unwrap(self);
-  x.values = x.values.contiguous();
+  x.values = impl_of(self).origin() && shares_memory(x.values, self)
+                 ? x.values.clone(at::MemoryFormat::Contiguous)
+                 : x.values.contiguous();
   return wrap(x);
 }
 

@@ -78,6 +78,10 @@ Tensor Run::take(const Tensor& argument, std::optional<int64_t> place, bool is_c
     Memory::Block& block = memory_.block_of(x);
     block.is_made = is_copy;
     block.holds_data = true;
+    if (const Tensor original = original_of(argument); original.defined()) {
+      block.source = storage_of(original);
+      block.copied_at = memory_.tick();
+    }
   }
   if (place) {
     scope_->set_place_of_batch(x, place);

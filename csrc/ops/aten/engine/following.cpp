@@ -1,0 +1,169 @@
+#include "ops/aten/engine/following.h"
+
+#include "ops/aten/engine/origin.h"
+
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+namespace jagged {
+namespace {
+
+// x without the places at which `layout` shows an element again, as after expand.
+Tensor without_repeats(Tensor x, const Tensor& layout) {
+  for (int64_t d = 0; d < layout.dim(); ++d) {
+    if (TORCH_STATICALLY_KNOWN_TRUE(layout.sym_stride(d).sym_eq(0)) &&
+        !TORCH_STATICALLY_KNOWN_TRUE(layout.sym_size(d).sym_le(1))) {
+      x = x.slice(d, 0, 1);
+    }
+  }
+  return x;
+}
+
+Tensor base_of(const Tensor& x) {
+  return x.is_view() ? Tensor(x._base()) : x;
+}
+
+// Whether a write has shown that the tensor's batch dim was guessed wrongly; see undecided.h.
+bool is_replaced(const Tensor& x) {
+  return is_jagged(x) && impl_of(x).guess() && impl_of(x).guess()->replacement().defined();
+}
+
+void require_readable(const Origin& origin, bool is_readable) {
+  TORCH_CHECK(is_readable, "cannot read this result of ", origin.read_only_maker,
+              ": it is a copy, and the original has changed since it was made. Make it again");
+}
+
+bool has_new_version(const Origin& origin) {
+  // A wrapper's version does not count every write beneath it.
+  return version_of(origin.root) != origin.root_version ||
+         (is_wrapper(origin.contents.values) && write_count(origin.root) != origin.root_writes);
+}
+
+// Whether a write to the root has a gradient, which x must pass on. An optimiser's step has none.
+bool needs_new_history(const Origin& origin, const Tensor& x) {
+  if (!origin.records_gradients || !has_new_version(origin)) {
+    return false;
+  }
+  const at::AutoGradMode as_when_made(true);
+  const Tensor base = base_of(origin.root);
+  const bool is_parameter =
+      base.requires_grad() && base.is_leaf() && !is_wrapper(stored_elements(base));
+  return !is_parameter && may_be_differentiated(origin.root) && !base.is_same(base_of(x));
+}
+
+bool may_differ(const Origin& origin) {
+  if (is_opaque(origin.contents.values)) {
+    return has_new_version(origin);
+  }
+  // A compiler reads no real elements.
+  if (c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE)) {
+    return false;
+  }
+  if (has_new_version(origin) || is_replaced(origin.root)) {
+    return true;
+  }
+  // Nothing counts the writes to an inference tensor's dense views.
+  if (origin.root_at_first.defined() && !origin.has_changed) {
+    const Enter in_rule(nullptr, true);
+    return !origin.root_at_first.equal(stored_elements(origin.root));
+  }
+  return origin.root.is_inference() || write_count(origin.root) != origin.root_writes;
+}
+
+// Gives the copy what its selector now takes from the root.
+void refresh(const Origin& origin, const Tensor& x, bool with_history) {
+  const Enter in_rule(nullptr, true);
+  const Tensor& memory = origin.contents.values;
+  std::optional<c10::InferenceMode> inference;
+  if (memory.is_inference() != c10::InferenceMode::is_enabled()) {
+    inference.emplace(memory.is_inference());
+  }
+  const at::AutoGradMode mode(with_history);
+  Tensor now;
+  origin.for_each_source([&](const Tensor& source, const Selector& select) {
+    if (source.is_same(origin.root)) {
+      now = values_like(select(source), origin.contents.structure);
+    }
+  });
+  const bool is_counted = has_new_version(origin);
+  const bool has_history = is_counted && may_be_differentiated(now);
+  // To compare on a device would be to wait for it.
+  const bool compares = !has_history && !is_opaque(memory) && (memory.is_cpu() || is_counted);
+  if (compares && memory.equal(now)) {
+    return;
+  }
+  require_readable(origin, !is_replaced(x) && (!has_history || origin.has_own_elements()));
+  if (has_history) {
+    write_here(origin.whole(), [&](const Jagged& rows) { rows.values.copy_(now); });
+  } else {
+    ++write_count(memory);
+    without_repeats(is_counted ? memory : memory.variable_data(), memory)
+        .copy_(without_repeats(now, memory));
+  }
+  if (is_jagged(x) && impl_of(x).guess() && (compares || is_counted)) {
+    impl_of(x).guess()->settle(); // no record of its making has this change
+  }
+}
+
+} // namespace
+
+void bring_up_to_date(const Tensor& x) {
+  const OriginPtr& origin = origin_of(x);
+  if (!origin || lacks_original(x) || is_in_rule() || (is_jagged(x) && impl_of(x).scope())) {
+    return;
+  }
+  if (origin->read_only_maker == nullptr && is_replaced(x)) {
+    return bring_up_to_date(current(x));
+  }
+  // A backward pass needs what the forward pass saw, but a checkpoint makes copies of its own.
+  const int pass = torch::autograd::get_current_graph_task_id();
+  if (pass != -1 && pass != origin->backward_pass) {
+    return;
+  }
+  bring_up_to_date(origin->root);
+  const bool needs_history = needs_new_history(*origin, x);
+  const bool misses_history = needs_history && !origin->has_own_elements();
+  require_readable(*origin, !misses_history || !at::GradMode::is_enabled());
+  if (origin->path->select && may_differ(*origin)) {
+    origin->has_changed = true;
+    refresh(*origin, x, needs_history && !misses_history);
+    if (!misses_history) {
+      origin->matches_root();
+    }
+  }
+}
+
+void follow(const Tensor& copy, const Tensor& x, Selector select) {
+  if (!is_jagged(copy) || !lacks_original(copy) || origin_of(copy) == origin_of(x)) {
+    return;
+  }
+  // What shares its memory with x needs only that x is up to date.
+  Selector as_user;
+  if (!shares_memory(copy, x)) {
+    as_user = [select = std::move(select)](const Tensor& whole) {
+      const Enter outside(nullptr);
+      return select(whole);
+    };
+  }
+  const InRule in_rule;
+  auto origin =
+      std::make_shared<Origin>(copy, std::make_shared<Path>(std::move(as_user), nullptr, nullptr));
+  origin->read_only_maker = origin_of(copy)->read_only_maker;
+  origin->root = is_jagged(x) ? x : x.alias(); // which keeps its shape after x.t_()
+  origin->matches_root();
+  if (const Tensor all = stored_elements(x), own = stored_elements(copy);
+      origin->path->select && x.is_inference() && x.is_cpu() && !is_opaque(all) &&
+      !is_opaque(own) && !is_wrapper(all) && !is_watched() && all.numel() <= own.numel()) {
+    origin->root_at_first = all.clone();
+  }
+  set_origin(copy, std::move(origin));
+}
+
+void follow_marks(const Tensor& copy, const Tensor& alias, const OriginPtr& origin_of_alias) {
+  const OriginPtr& origin = origin_of(copy);
+  if (origin && origin->root.defined() && !is_jagged(origin->root) && !origin_of(origin->root) &&
+      shares_memory(origin->root, alias)) {
+    set_origin(origin->root, origin_of_alias);
+  }
+}
+
+} // namespace jagged

@@ -1,0 +1,17 @@
+// Keeps the copies that stand for views in step with their originals. write.h has the other way.
+#pragma once
+
+#include "ops/aten/engine/write.h"
+
+namespace jagged {
+
+// Before a read: if x is such a copy or a view of one, it takes what was written to the original.
+// Rules and scopes get operands that are up to date, so there it does nothing.
+void bring_up_to_date(const Tensor& x);
+
+// Gives a read-only copy that lacks its original one: x. `select` repeats the user's call on x.
+void follow(const Tensor& copy, const Tensor& x, Selector select);
+// If the copy follows `alias`, which is a dense copy without its marks, it follows that copy.
+void follow_marks(const Tensor& copy, const Tensor& alias, const OriginPtr& origin_of_alias);
+
+} // namespace jagged
