@@ -104,8 +104,9 @@ Tensor as_read(const Tensor& x) {
   return current(x);
 }
 
+// A tracer asks for these only to see their sizes.
 Tensor stored_values(const Tensor& x) {
-  const Tensor now = as_read(x);
+  const Tensor now = is_jagged(x) && is_opaque(impl_of(x).values()) ? current(x) : as_read(x);
   return is_jagged(now) ? impl_of(now).values() : now.detach();
 }
 

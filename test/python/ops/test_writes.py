@@ -272,6 +272,18 @@ def test_a_copy_sees_a_write_through_a_dense_view(mode):
         assert x[1][0].tolist() == [1] * 4
 
 
+def test_no_write_to_a_copy_is_lost_wherever_its_memory_lies():
+    """Writes are counted by a hash of the address, which one in a thousand pairs have in common."""
+    x = jagged(sequences(2, lengths=(2, 3))).requires_grad_()
+    kept = []
+    for _ in range(5000):
+        y = x * 2
+        pairs = y.unfold(1, 2, 2)
+        pairs[:, 0] = 7
+        kept += [y.detach(), *torch.ones(len(kept) % 3).unbind()]
+        assert y.eq(7).sum() == 8
+
+
 def test_a_write_to_a_copy_that_missed_a_change_raises_and_changes_nothing():
     x = jagged(sequences(4))
     stale = x[:, ::2]

@@ -108,7 +108,8 @@ void refresh(const Origin& origin, const Tensor& x, bool with_history) {
 
 void bring_up_to_date(const Tensor& x) {
   const OriginPtr& origin = origin_of(x);
-  if (!origin || lacks_original(x) || is_in_rule() || (is_jagged(x) && impl_of(x).scope())) {
+  if (!origin || lacks_original(x) || origin->is_being_written || is_in_rule() ||
+      (is_jagged(x) && impl_of(x).scope())) {
     return;
   }
   if (origin->read_only_maker == nullptr && is_replaced(x)) {

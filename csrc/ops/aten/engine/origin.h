@@ -43,6 +43,8 @@ struct Origin {
   // An inference root's first elements, where they are quicker to compare than the copy's.
   Tensor root_at_first;
   std::atomic<bool> has_changed = false;
+  // Autograd replays views of the copy during a write, which must not take the root's old values.
+  std::atomic<bool> is_being_written = false;
 
   // The whole copy. A write to it gives a new history to all its views.
   Tensor whole() const;

@@ -3,6 +3,8 @@
 #include "core/layout/ragged_size.h"
 #include "ops/aten/engine/origin.h"
 
+#include <c10/util/ScopeExit.h>
+
 namespace jagged {
 namespace {
 
@@ -114,13 +116,14 @@ Selector way_to_view(const Jagged& copy, const JaggedImpl& view) {
 
 void write_into(const Tensor& target, c10::function_ref<void(const Jagged&)> body) {
   const OriginPtr origin = impl_of(target).origin();
-  if (origin) {
-    check_writable(*origin, target);
+  if (!origin) {
+    return write_here(target, body);
   }
+  check_writable(*origin, target);
+  const auto restore = c10::make_scope_exit(
+      [&, was = origin->is_being_written.exchange(true)] { origin->is_being_written = was; });
   write_here(target, body);
-  if (origin) {
-    write_back(*origin, target);
-  }
+  write_back(*origin, target);
 }
 
 void assign(const Tensor& x, const Selector& select, const Tensor& given, bool accumulate) {
