@@ -178,7 +178,8 @@ def test_contiguous_parts_a_copy_from_its_original(name):
     own = VIEWS[name](x).contiguous()
     x += 1
     own += 2
-    assert own.eq(2).all() and x.eq(1).all()
+    assert own.eq(2).all()
+    assert x.eq(1).all()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -219,7 +220,8 @@ def test_a_broadcast_parameter_follows_the_optimiser():
     spread = torch.broadcast_tensors(x, scale)[1]
     with torch.no_grad():
         scale += 1
-    assert spread.eq(2).all() and spread.sum().requires_grad
+    assert spread.eq(2).all()
+    assert spread.sum().requires_grad
 
 
 @pytest.mark.parametrize("mode", MODES)
