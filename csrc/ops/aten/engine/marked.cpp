@@ -4,6 +4,8 @@
 #include "ops/aten/engine/following.h"
 #include "ops/aten/engine/sequence_calls.h"
 
+#include <ranges>
+
 namespace jagged {
 namespace {
 

@@ -5,6 +5,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <ranges>
 #include <unordered_set>
 
 namespace jagged {

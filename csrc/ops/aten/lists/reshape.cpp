@@ -3,6 +3,8 @@
 #include "ops/aten/engine/write.h"
 #include "ops/aten/lists/rules.h"
 
+#include <ranges>
+
 namespace jagged::lists {
 namespace {
 

@@ -119,8 +119,8 @@ Tensor normalised_columns(const Jagged& x, int64_t groups, double eps) {
   for (size_t i = 0; i + 1 < starts.size(); ++i) {
     const Tensor own = rows.slice(0, starts[i], starts[i + 1]);
     Tensor out = result.slice(0, starts[i], starts[i + 1]);
-    at::sub_out(out, own, own.mean({0, 2}, true));
-    out.mul_(out.square().mean({0, 2}, true).add_(eps).rsqrt_());
+    at::sub_out(out, own, own.mean(at::IntArrayRef{0, 2}, true));
+    out.mul_(out.square().mean(at::IntArrayRef{0, 2}, true).add_(eps).rsqrt_());
   }
   return wrap(Jagged::from_rows(result.flatten(1), x.structure));
 }
