@@ -73,6 +73,11 @@ struct WrapBackward final : autograd::Node {
   }
 };
 
+// Whether x has one owner, and neither a history nor a tangent.
+bool is_fresh(const Tensor& x) {
+  return x.unsafeGetTensorImpl()->autograd_meta() == nullptr && x.use_count() == 1;
+}
+
 bool has_tangent(const Tensor& x) {
   return x._fw_grad(0).defined();
 }
@@ -288,15 +293,23 @@ Jagged unwrap(const Tensor& x) {
       records_gradient(x) || has_tangent(x) ? without_history(impl.values()) : impl.values(),
       impl.structure()};
   record<UnwrapBackward>(x, result.values, result.structure);
-  return result.raggedness().has_holes() ? result.packed() : result;
+  if (result.raggedness().has_holes()) {
+    return result.packed();
+  }
+  return result;
 }
 
 Tensor wrap(const Jagged& x) {
-  const bool plain =
-      x.values.unsafeGetTensorImpl()->autograd_meta() == nullptr && x.values.use_count() == 1;
-  Tensor result = JaggedImpl::make(plain ? x.values : without_history(x.values), x.structure);
+  Tensor result =
+      JaggedImpl::make(is_fresh(x.values) ? x.values : without_history(x.values), x.structure);
   record<WrapBackward>(x.values, result, x.structure);
   return result;
+}
+
+Tensor wrap(Jagged&& x) {
+  return is_fresh(x.values) && !is_wrapper(x.values)
+             ? JaggedImpl::make(std::move(x.values), std::move(x.structure))
+             : wrap(std::as_const(x));
 }
 
 Jagged unwrap_view(const Tensor& x) {

@@ -41,6 +41,7 @@ struct Jagged {
 Jagged unwrap(const Tensor& x);
 // Makes a jagged tensor of new values, which nobody else may hold.
 Tensor wrap(const Jagged& x);
+Tensor wrap(Jagged&& x);
 
 // Like unwrap and wrap, but these keep the holes and are autograd views, so that writes and their
 // gradients pass through.

@@ -163,6 +163,16 @@ Results run_marked(Call& call, c10::function_ref<Results(Call&)> next) {
 
 Results with_marks(Results results, const Call& call, const Facts& facts) {
   const Tensor x = call.tensor();
+  const auto is_copy = [&](const Tensor& result) {
+    return !is_jagged(result) && !shares_memory(result, x);
+  };
+  bool needs_marks = facts.flattens;
+  for (const IValue& value : results) {
+    visit_tensors(value, [&](const Tensor& result) { needs_marks |= is_copy(result); });
+  }
+  if (!needs_marks) {
+    return results;
+  }
   size_t count = 0;
   return std::move(results).map([&](const Tensor& result) {
     const size_t place = count++;
@@ -170,8 +180,7 @@ Results with_marks(Results results, const Call& call, const Facts& facts) {
       return result;
     }
     Tensor marked = result;
-    if (!shares_memory(result, x) &&
-        (facts.views_if_dense == nullptr || facts.views_if_dense(x, result))) {
+    if (is_copy(result) && (facts.views_if_dense == nullptr || facts.views_if_dense(x, result))) {
       Call again = call;
       again[0] = IValue();
       const Selector select = [again, place](const Tensor& whole) {

@@ -201,16 +201,16 @@ Results linear(Call& call) {
   if (const Tensor& x = call[0].toTensor(); is_jagged(x) &&
                                             structure_of(x).ends_in_regular(1, x.dim()) &&
                                             !is_jagged(call[1]) && !is_jagged(call[2])) {
+    const Tensor& weight = call[1].toTensor();
     const Tensor bias = call.tensor("bias");
-    const Jagged input = unwrap(x);
+    Jagged input = unwrap(x);
     const bool is_traced = input.raggedness().opaque();
     const OptionalTensor added = bias.defined() ? OptionalTensor(bias) : std::nullopt;
-    if ((is_traced ? linear_kernel_will_pay : linear_kernel_pays)(input.values, call.tensor(1),
-                                                                  bias)) {
-      return wrap({prim::linear(input.values, call.tensor(1), added), input.structure});
+    if ((is_traced ? linear_kernel_will_pay : linear_kernel_pays)(input.values, weight, bias)) {
+      return wrap({prim::linear(input.values, weight, added), std::move(input.structure)});
     }
     if (!is_traced) {
-      return wrap({at::linear(input.values, call.tensor(1), added), input.structure});
+      return wrap({at::linear(input.values, weight, added), std::move(input.structure)});
     }
     if (!x.is_cpu() || !bias.defined() || bias.dim() != 1 ||
         bias.scalar_type() != x.scalar_type() || x.itemsize() < 4) {

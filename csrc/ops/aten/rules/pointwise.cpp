@@ -36,7 +36,9 @@ Results pointwise(Call& call) {
   const Broadcast broadcast(call.name(), operands_of(call));
   std::pair<Tensor, Tensor> last; // so that x * x packs a slice once
   call.map_tensors([&](const Tensor& operand) {
-    last = operand.is_same(last.first) ? last : std::pair(operand, broadcast.values(operand));
+    if (!operand.is_same(last.first)) {
+      last = {operand, broadcast.values(operand)};
+    }
     return last.second;
   });
   last = {};
@@ -53,8 +55,8 @@ Results pointwise(Call& call) {
 // x (op) a (batch, 1, ...) operand, without spreading that operand over the rows first.
 std::optional<Tensor> fused(Call& call, const prim::Combine& combine, bool commutes) {
   const bool swapped = commutes && !is_jagged(call[0]);
-  const Tensor x = call.tensor(swapped ? 1 : 0);
-  const Tensor dense = call.tensor(swapped ? 0 : 1);
+  const Tensor& x = call[swapped ? 1 : 0].toTensor();
+  const Tensor& dense = call[swapped ? 0 : 1].toTensor();
   if (!is_jagged(x) || is_jagged(dense) || dense.dim() != x.dim() || !x.is_floating_point() ||
       dense.scalar_type() != x.scalar_type()) {
     return std::nullopt;
