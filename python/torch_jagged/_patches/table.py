@@ -210,5 +210,5 @@ TAKE_A_NUMBER = [
 # One more is Tensor.__getitem__, for table[:j]; see csrc/python/subscripts.h. torch looks for no
 # hook inside a slice.
 #
-# Apart from `enable()`, three built-in methods are wrapped once a dense tensor first gets marks;
+# Apart from `enable()`, four built-in methods are wrapped once a dense tensor first gets marks;
 # see csrc/python/legacy_methods.h.
