@@ -289,7 +289,7 @@ Tensor indexed(const Tensor& x, const py::object& index) {
 
 bool comes_from_scope(const Tensor& x) {
   const Tensor root = original_of(x).defined() ? original_of(x) : x;
-  const Tensor base = root.is_view() ? Tensor(root._base()) : root;
+  const Tensor base = base_of(root);
   return is_jagged(base) && impl_of(base).scope();
 }
 

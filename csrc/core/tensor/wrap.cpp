@@ -173,7 +173,7 @@ Tensor values_view(const Tensor& x, bool exposed) {
   }
   bool at_offset = false;
   if (exposed && !is_opaque(impl.values())) {
-    at_offset = (x.is_view() ? x._base() : x).storage_offset() != 0;
+    at_offset = base_of(x).storage_offset() != 0;
   }
   Tensor values = as_view(x, impl.values().tensor_data(), std::make_unique<UnwrapReplay>(at_offset),
                           [structure](const Tensor& view) { return wrap_view({view, structure}); });
@@ -227,8 +227,7 @@ bool has_foreign_history(const Tensor& x) {
 }
 
 bool may_be_differentiated(const Tensor& tensor) {
-  return records_gradient(tensor) || has_tangent(tensor) ||
-         is_wrapper(is_jagged(tensor) ? impl_of(tensor).values() : tensor);
+  return records_gradient(tensor) || has_tangent(tensor) || is_wrapper(stored_elements(tensor));
 }
 
 Tensor Jagged::cells() const {

@@ -37,6 +37,16 @@ struct Jagged {
   Jagged with_last(int64_t dim) const;
 };
 
+// The stored values of a jagged tensor, with their holes and no history. A dense tensor is its own.
+inline Tensor stored_elements(const Tensor& x) {
+  return is_jagged(x) ? impl_of(x).values() : x;
+}
+
+// The tensor that autograd takes x for a view of, or else x.
+inline Tensor base_of(const Tensor& x) {
+  return x.is_view() ? Tensor(x._base()) : x;
+}
+
 // The values of x without holes, for reading.
 Jagged unwrap(const Tensor& x);
 // Makes a jagged tensor of new values, which nobody else may hold.

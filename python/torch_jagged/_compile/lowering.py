@@ -302,7 +302,8 @@ class _Lowering:
         if any(_C.is_undecided(arguments[i]) for i in self.jagged):
             return "an input was made from sizes, and which dim is its batch is still open"
         for i in self.marked:
-            if _C.describe_marks(arguments[i])[2]:
+            *_, is_scaled = _C.describe_marks(arguments[i])
+            if is_scaled:
                 return "an input holds integers that were multiplied by a ragged size"
             if self.regroups and _C.needs_marks(arguments[i]):
                 return "it may regroup an input that is a flattened batch"

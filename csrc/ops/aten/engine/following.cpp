@@ -18,10 +18,6 @@ Tensor without_repeats(Tensor x, const Tensor& layout) {
   return x;
 }
 
-Tensor base_of(const Tensor& x) {
-  return x.is_view() ? Tensor(x._base()) : x;
-}
-
 // Whether a write has shown that the tensor's batch dim was guessed wrongly; see undecided.h.
 bool is_replaced(const Tensor& x) {
   return is_jagged(x) && impl_of(x).guess() && impl_of(x).guess()->replacement().defined();

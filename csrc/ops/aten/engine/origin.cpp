@@ -60,10 +60,6 @@ Tensor as_tensor(const Jagged& x) {
   return x.structure.raggedness ? wrap(x) : x.values;
 }
 
-Tensor stored_elements(const Tensor& x) {
-  return is_jagged(x) ? impl_of(x).values() : x;
-}
-
 Tensor values_like(const Tensor& x, const Structure& structure) {
   return structure.raggedness ? values_as("assignment", unwrap(x), structure) : x;
 }

@@ -63,7 +63,6 @@ struct Origin {
 
 // These take dense tensors too, and a Jagged with no raggedness stands for one.
 Tensor as_tensor(const Jagged& x);
-Tensor stored_elements(const Tensor& x);
 Tensor values_like(const Tensor& x, const Structure& structure);
 // write_into, without a look at the origin.
 void write_here(const Tensor& target, c10::function_ref<void(const Jagged&)> body);

@@ -9,10 +9,6 @@ using torch::jit::Stack;
 
 constexpr int64_t kMostElementsKept = 1 << 14;
 
-Tensor stored(const Tensor& tensor) {
-  return is_jagged(tensor) ? impl_of(tensor).values() : tensor;
-}
-
 // Gives each generator its state. Returns the states that they had.
 RandomState exchange_states(RandomState states) {
   for (auto& [generator, state] : states) {
@@ -29,7 +25,8 @@ RandomState random_state(const Stack& arguments) {
   for (const IValue& argument : arguments) {
     generator = argument.isGenerator() ? argument.toGenerator() : generator;
     visit_tensors(argument, [&](const Tensor& tensor) {
-      if (!generator && !is_opaque(stored(tensor)) && (tensor.is_cpu() || tensor.is_cuda())) {
+      if (!generator && !is_opaque(stored_elements(tensor)) &&
+          (tensor.is_cpu() || tensor.is_cuda())) {
         generator = at::globalContext().defaultGenerator(tensor.device());
       }
     });
@@ -60,7 +57,7 @@ RecordedStep::RecordedStep(Computation compute, Stack arguments, const Usage& us
       }
       operand.version = version_of(tensor);
       operand.requires_grad = tensor.requires_grad();
-      if (const Tensor& all = stored(tensor);
+      if (const Tensor& all = stored_elements(tensor);
           !is_opaque(all) && !is_watched() && !all.unsafeGetTensorImpl()->is_wrapped_number()) {
         operand.elements = all.numel() <= kMostElementsKept ? all.clone() : Tensor();
         // Nothing else shows a change to an inference tensor, so it counts as changed.
@@ -78,7 +75,7 @@ std::vector<TensorId> RecordedStep::inputs() const {
 }
 
 bool RecordedStep::has_changed(const Tensor& tensor, const Operand& then) {
-  const Tensor& now = stored(tensor);
+  const Tensor& now = stored_elements(tensor);
   return version_of(tensor) != then.version || tensor.requires_grad() != then.requires_grad ||
          (then.elements.defined() &&
           !(now.is_same_size(then.elements) && now.dtype() == then.elements.dtype() &&

@@ -46,7 +46,7 @@ std::vector<Tensor> views_of(const Tensor& x, c10::function_ref<std::vector<Tens
                        !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView);
   const at::AutoDispatchBelowADInplaceOrView below;
   std::vector<Tensor> views = make();
-  const Tensor base = tracked && x.is_view() ? Tensor(x._base()) : x;
+  const Tensor base = tracked ? base_of(x) : x;
   for (size_t i = 0; tracked && i < views.size(); ++i) {
     autograd::make_variable_differentiable_view(
         views[i], autograd::ViewInfo(base, nullptr, nullptr), std::nullopt, true,

@@ -131,9 +131,8 @@ Results is_same_size(Call& call) {
   const Tensor a = call.tensor();
   const Tensor b = call.tensor(1);
   const bool same = same_shape(a, b);
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      same || a.dim() != b.dim() || !is_opaque(is_jagged(a) ? impl_of(a).values() : a),
-      "is_same_size needs the lengths, which are unknown while tracing");
+  TORCH_CHECK_NOT_IMPLEMENTED(same || a.dim() != b.dim() || !is_opaque(stored_elements(a)),
+                              "is_same_size needs the lengths, which are unknown while tracing");
   return Results::of(same);
 }
 

@@ -28,7 +28,7 @@ Results parts_of_dual(Call& call) {
 Results zeros_for_tangent(Call& call) {
   const Tensor model = call.tensor(1);
   TORCH_CHECK_NOT_IMPLEMENTED(call[2].toInt() == 0, "a jagged tangent cannot have batch dims");
-  call.map_tensors([](const Tensor& x) { return is_jagged(x) ? impl_of(x).values() : x; });
+  call.map_tensors(stored_elements);
   const Tensor zeros = call.finish().tensor();
   return is_jagged(model) ? wrap({zeros, structure_of(model)}) : zeros;
 }

@@ -5,7 +5,7 @@
 namespace jagged {
 
 void Journal::keep(const Tensor& x) {
-  const Tensor& stored = is_jagged(x) ? impl_of(x).values() : x;
+  const Tensor& stored = stored_elements(x);
   if (is_wrapper(stored) || x._fw_grad(0).defined()) { // whose derivatives could not be put back
     Scope::current()->refuse("it writes to a tensor of a transform that it did not make");
   }
@@ -19,7 +19,7 @@ void Journal::keep(const Tensor& x) {
   std::ranges::copy(stored.strides(), std::back_inserter(place));
   if (kept_.insert(std::move(place)).second) {
     const Tensor region = stored.variable_data();
-    const Tensor base = x.is_view() ? Tensor(x._base()) : x;
+    const Tensor base = base_of(x);
     entries_.push_back(
         {region, region.clone(), base, {base.grad_fn(), static_cast<uint32_t>(base.output_nr())}});
   }

@@ -40,7 +40,7 @@ bool Memory::copy_for_each(const Tensor& x, int64_t batch) {
   if (is_wrapper(x) || x._fw_grad(0).defined()) {
     return false;
   }
-  const Tensor base = x.is_view() ? Tensor(x._base()) : x;
+  const Tensor base = base_of(x);
   const auto count = static_cast<int64_t>(x.storage().nbytes() / x.itemsize());
   // A storage that cannot be resized is NumPy's too.
   if (base.dtype() != x.dtype() || x.is_conj() || x.is_neg() || is_opaque(x) ||
