@@ -22,7 +22,7 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-DNDEBUG") # Each target chooses its optimisation level.
 set(flags -Wall -Wextra -Wno-psabi -Wno-missing-field-initializers)
 if(NOT APPLE)
-  list(APPEND flags -fno-semantic-interposition)
+  list(APPEND flags -fno-semantic-interposition -fno-plt)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NOT JAGGED_LINT)
   # The warnings are false alarms inside torch's headers. Copy loops must not become memcpy calls.
@@ -61,7 +61,7 @@ if(APPLE) # whose linker allows no undefined symbol anyway
   set(own_folder @loader_path)
 else()
   set(own_folder $ORIGIN)
-  target_link_options(torch_jagged PRIVATE LINKER:--no-undefined)
+  target_link_options(torch_jagged PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
 endif()
 
 # Python has loaded torch's libraries by the time it loads these.

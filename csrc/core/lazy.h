@@ -13,7 +13,7 @@ class Lazy {
   Lazy() = default;
   Lazy(const Lazy&) = delete;
   Lazy& operator=(const Lazy&) = delete;
-  ~Lazy() { reset(); }
+  ~Lazy() { delete value_.load(std::memory_order_acquire); }
 
   template <class Make>
   const T& get(const Make& make) const {
@@ -28,7 +28,11 @@ class Lazy {
   }
 
   bool is_made() const { return value_.load(std::memory_order_acquire) != nullptr; }
-  void reset() { delete value_.exchange(nullptr); }
+  void reset() {
+    if (is_made()) {
+      delete value_.exchange(nullptr);
+    }
+  }
 
  private:
   mutable std::atomic<T*> value_ = nullptr;

@@ -26,26 +26,39 @@ struct LegacyMethod {
   // Each bound copy of a method reads its definition.
   template <class Function>
   void replace(const py::handle& owner, const char* name, Function function) {
-    auto* descriptor =
-        reinterpret_cast<PyMethodDescrObject*>(py::object(owner.attr("__dict__")[name]).ptr());
-    if (Py_IS_TYPE(descriptor, &PyMethodDescr_Type)) {
-      replacement = *descriptor->d_method;
+    PyObject* const found = py::object(owner.attr("__dict__")[name]).ptr();
+    PyMethodDef** const definition = Py_IS_TYPE(found, &PyMethodDescr_Type)
+                                         ? &reinterpret_cast<PyMethodDescrObject*>(found)->d_method
+                                     : PyCFunction_Check(found)
+                                         ? &reinterpret_cast<PyCFunctionObject*>(found)->m_ml
+                                         : nullptr;
+    if (definition != nullptr) {
+      replacement = **definition;
       original =
           std::exchange(replacement.ml_meth,
                         reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)));
-      descriptor->d_method = &replacement;
+      *definition = &replacement;
     }
   }
 };
-LegacyMethod new_method, new_tensor_method, instance_check, storage_method;
-void (*storage_hook)(const Tensor&) = nullptr;
+LegacyMethod new_method, new_tensor_method, instance_check;
+LegacyMethod storage_method, pointer_method, numpy_method, dlpack, versioned_dlpack;
+void (*memory_hook)(const Tensor&) = nullptr;
+
+template <LegacyMethod& kMethod>
+PyObject* call_original(PyObject* self, PyObject* args, PyObject* kwargs) {
+  return reinterpret_cast<PyCFunctionWithKeywords>(reinterpret_cast<void (*)()>(kMethod.original))(
+      self, args, kwargs);
+}
+
+bool stands_for_view(PyObject* object) {
+  return THPVariable_Check(object) && origin_of(THPVariable_Unpack(object));
+}
 
 template <LegacyMethod& kMethod>
 PyObject* construct(PyObject* self, PyObject* args, PyObject* kwargs) {
   HANDLE_TH_ERRORS
-  const auto original =
-      reinterpret_cast<PyCFunctionWithKeywords>(reinterpret_cast<void (*)()>(kMethod.original));
-  return original(without_marks(self).ptr(), args, kwargs);
+  return call_original<kMethod>(without_marks(self).ptr(), args, kwargs);
   END_HANDLE_TH_ERRORS
 }
 
@@ -55,18 +68,49 @@ PyObject* is_instance(PyObject* type, PyObject* object) {
   END_HANDLE_TH_ERRORS
 }
 
-PyObject* storage(PyObject* self, PyObject* no_arguments) {
+template <LegacyMethod& kMethod>
+PyObject* give_memory(PyObject* self, PyObject* no_arguments) {
   HANDLE_TH_ERRORS
   if (THPVariable_Check(self) && marks_of(THPVariable_Unpack(self)) != nullptr) {
-    storage_hook(THPVariable_Unpack(self));
+    memory_hook(THPVariable_Unpack(self));
+  } else if (THPVariable_Check(self) && is_jagged(THPVariable_Unpack(self))) {
+    impl_of(THPVariable_Unpack(self)).count_use();
   }
-  return storage_method.original(self, no_arguments);
+  return kMethod.original(self, no_arguments);
+  END_HANDLE_TH_ERRORS
+}
+
+PyObject* to_numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
+  HANDLE_TH_ERRORS
+  auto array = py::reinterpret_steal<py::object>(call_original<numpy_method>(self, args, kwargs));
+  if (array && stands_for_view(self) && THPVariable_Unpack(self).is_cpu()) {
+    array = array.attr("copy")("K");
+    array.attr("flags").attr("writeable") = false;
+  }
+  return array.release().ptr();
+  END_HANDLE_TH_ERRORS
+}
+
+template <LegacyMethod& kMethod>
+PyObject* to_dlpack(PyObject* module, PyObject* args, PyObject* kwargs) {
+  HANDLE_TH_ERRORS
+  if (PyTuple_Size(args) > 0 && stands_for_view(PyTuple_GetItem(args, 0))) {
+    if (kwargs == nullptr || PyDict_GetItemString(kwargs, "copy") != Py_True) {
+      PyErr_SetString(
+          PyExc_BufferError,
+          "DLPack: expected a tensor that owns its elements, but got a copy that stands "
+          "for a view of a jagged tensor, such as x[:, 0]. Clone it first");
+      return nullptr;
+    }
+    memory_hook(THPVariable_Unpack(PyTuple_GetItem(args, 0)));
+  }
+  return call_original<kMethod>(module, args, kwargs);
   END_HANDLE_TH_ERRORS
 }
 
 } // namespace
 
-void unmark_for_legacy_methods(void (*before_storage)(const Tensor&)) {
+void unmark_for_legacy_methods(void (*before_memory)(const Tensor&)) {
   static std::atomic<bool> is_done = false;
   if (is_done) {
     return;
@@ -79,8 +123,12 @@ void unmark_for_legacy_methods(void (*before_storage)(const Tensor&)) {
     new_method.replace(tensor, "new", construct<new_method>);
     new_tensor_method.replace(tensor, "new_tensor", construct<new_tensor_method>);
     instance_check.replace(legacy_type, "__instancecheck__", is_instance);
-    storage_hook = before_storage;
-    storage_method.replace(tensor, "untyped_storage", storage);
+    memory_hook = before_memory;
+    storage_method.replace(tensor, "untyped_storage", give_memory<storage_method>);
+    pointer_method.replace(tensor, "data_ptr", give_memory<pointer_method>);
+    numpy_method.replace(tensor, "numpy", to_numpy);
+    dlpack.replace(torch.attr("_C"), "_to_dlpack", to_dlpack<dlpack>);
+    versioned_dlpack.replace(torch.attr("_C"), "_to_dlpack_versioned", to_dlpack<versioned_dlpack>);
   }
   is_done = true;
 }

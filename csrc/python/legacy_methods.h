@@ -1,14 +1,16 @@
 // Three of torch's built-in methods take a tensor's highest dispatch key for its device, and have
-// no hook: new, new_tensor, and isinstance with a type such as torch.FloatTensor. A fourth,
-// untyped_storage, lets pickle, deepcopy and torch.compile get at a tensor's memory without an op.
+// no hook: new, new_tensor, and isinstance with a type such as torch.FloatTensor. Others get at a
+// tensor's memory without an op: untyped_storage, for pickle, deepcopy and torch.compile, and
+// data_ptr, numpy and DLPack.
 #pragma once
 
 #include "core/torch.h"
 
 namespace jagged {
 
-// From now on, the three get a marked tensor without its marks, and the fourth first shows it to
-// `before_storage`. Other tensors see no change.
-void unmark_for_legacy_methods(void (*before_storage)(const Tensor&));
+// From now on, the three get a marked tensor without its marks, and the others first show it to
+// `before_memory`. Neither NumPy nor DLPack could pass on a write to a copy that stands for a view,
+// so the first gets a read-only array and the second is refused. Other tensors see no change.
+void unmark_for_legacy_methods(void (*before_memory)(const Tensor&));
 
 } // namespace jagged

@@ -79,6 +79,11 @@ const Tensor& JaggedImpl::result() const {
 }
 
 Tensor JaggedImpl::detached(const c10::VariableVersion& version) const {
+  count_use();
+  return peek(version);
+}
+
+Tensor JaggedImpl::peek(const c10::VariableVersion& version) const {
   Tensor copy =
       make(is_mapped(values_)
                ? values_
@@ -129,8 +134,9 @@ void JaggedImpl::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& other) 
       guess->settle();
     }
   }
+  count_use();
   values_ = Tensor(
-      source.values_.unsafeGetTensorImpl()->shallow_copy_and_detach(version_counter(), true));
+      source.values().unsafeGetTensorImpl()->shallow_copy_and_detach(version_counter(), true));
   structure_ = source.structure_;
   origin_ = source.origin_;
   scope_ = source.scope_;

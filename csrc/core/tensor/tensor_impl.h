@@ -34,7 +34,16 @@ class JaggedImpl final : public c10::TensorImpl {
 
   JaggedImpl(Tensor values, Structure structure);
 
-  const Tensor& values() const { return values_; }
+  const Tensor& values() const {
+    count_use();
+    return values_;
+  }
+  // How often the tensor has given out its memory. Nobody has written to memory that it alone holds
+  // while this stays the same, whether torch counts such a write or not.
+  uint32_t uses() const { return uses_.load(std::memory_order_relaxed); }
+  void count_use() const { uses_.store(uses() + 1, std::memory_order_relaxed); }
+  // How many of the storage's references are its own, or 0 if others hold its values.
+  size_t own_references() const { return values_.use_count() == 1 ? 2 : 0; }
   const Structure& structure() const { return structure_; }
   const OriginPtr& origin() const { return origin_; }
   void set_origin(OriginPtr origin) { origin_ = std::move(origin); }
@@ -51,6 +60,8 @@ class JaggedImpl final : public c10::TensorImpl {
   bool is_left_over() const { return scope_ && scope_->shows_batch(); }
   // A new tensor on the same memory, with no autograd history and no guess.
   Tensor detached(const c10::VariableVersion& version) const;
+  // The same, but it counts as no use. It must only be read.
+  Tensor peek(const c10::VariableVersion& version) const;
 
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
                                                          bool allow_metadata_change) const override;
@@ -82,6 +93,7 @@ class JaggedImpl final : public c10::TensorImpl {
   const Tensor& result() const;
 
   Tensor values_;
+  mutable std::atomic<uint32_t> uses_ = 0;
   Structure structure_;
   OriginPtr origin_;
   GuessPtr guess_;

@@ -111,11 +111,12 @@ void record(const Tensor& input, const Tensor& output, const Structure& structur
   }
 }
 
+bool tracks_views() {
+  return !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView);
+}
+
 Tensor as_view(const Tensor& base, const Tensor& view, std::unique_ptr<autograd::ViewFunc> replay,
                std::function<Tensor(const Tensor&)> reverse) {
-  if (c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView)) {
-    return view;
-  }
   using Meta = autograd::CreationMeta;
   const Meta meta = c10::InferenceMode::is_enabled() ? Meta::INFERENCE_MODE
                     : at::GradMode::is_enabled()     ? Meta::DEFAULT
@@ -175,8 +176,11 @@ Tensor values_view(const Tensor& x, bool exposed) {
   if (exposed && !is_opaque(impl.values())) {
     at_offset = base_of(x).storage_offset() != 0;
   }
-  Tensor values = as_view(x, impl.values().tensor_data(), std::make_unique<UnwrapReplay>(at_offset),
-                          [structure](const Tensor& view) { return wrap_view({view, structure}); });
+  Tensor values = impl.values().tensor_data();
+  if (tracks_views()) {
+    values = as_view(x, values, std::make_unique<UnwrapReplay>(at_offset),
+                     [structure](const Tensor& view) { return wrap_view({view, structure}); });
+  }
   record<UnwrapBackward>(x, values, structure);
   return values;
 }
@@ -319,19 +323,21 @@ Tensor exposed_values(const Tensor& x) {
   return values_view(x, true);
 }
 
-Tensor wrap_view(const Jagged& x) {
+Tensor wrap_view(Jagged x) {
   if (is_mapped(x.values)) {
     return wrap(x);
   }
-  Tensor result = as_view(x.values, JaggedImpl::make(x.values.tensor_data(), x.structure),
-                          std::make_unique<WrapReplay>(x.structure),
-                          [](const Tensor& view) { return unwrap_view(view).values; });
-  record<WrapBackward>(x.values, result, x.structure);
+  Tensor result = JaggedImpl::make(x.values.tensor_data(), std::move(x.structure));
+  if (tracks_views()) {
+    result = as_view(x.values, result, std::make_unique<WrapReplay>(structure_of(result)),
+                     [](const Tensor& view) { return unwrap_view(view).values; });
+  }
+  record<WrapBackward>(x.values, result, structure_of(result));
   return result;
 }
 
-Tensor view_of(const Tensor& x, const Jagged& view) {
-  Tensor result = wrap_view(view);
+Tensor view_of(const Tensor& x, Jagged view) {
+  Tensor result = wrap_view(std::move(view));
   impl_of(result).set_origin(impl_of(x).origin());
   return result;
 }
@@ -342,7 +348,7 @@ Tensor with_batch(const Tensor& x, BatchPosition position) {
   }
   Jagged view = unwrap_view(x);
   view.structure.batch = position;
-  return view_of(x, view);
+  return view_of(x, std::move(view));
 }
 
 Tensor values_as(std::string_view op, const Jagged& x, const Structure& target) {

@@ -56,9 +56,9 @@ Tensor wrap(Jagged&& x);
 // Like unwrap and wrap, but these keep the holes and are autograd views, so that writes and their
 // gradients pass through.
 Jagged unwrap_view(const Tensor& x);
-Tensor wrap_view(const Jagged& x);
+Tensor wrap_view(Jagged x);
 // wrap_view, for a view of x. If x is a copy that passes on its writes, so does the view.
-Tensor view_of(const Tensor& x, const Jagged& view);
+Tensor view_of(const Tensor& x, Jagged view);
 // unwrap_view, for values that are handed to the user.
 Tensor exposed_values(const Tensor& x);
 

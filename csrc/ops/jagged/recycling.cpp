@@ -13,7 +13,6 @@
 namespace jagged {
 namespace {
 
-constexpr size_t kLeastBytes = size_t{1} << 20;
 constexpr size_t kMostKept = size_t{128} << 20;
 
 // A header before the data points to the block. So the data can be their own context, which
@@ -42,7 +41,7 @@ class Recycler final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (bytes < kLeastBytes || bytes > kMostKept / 2 || c10::memoryProfilingEnabled()) {
+    if (bytes < kLeastRecycledBytes || bytes > kMostKept / 2 || c10::memoryProfilingEnabled()) {
       return with_huge_pages(bytes);
     }
     std::unique_ptr<Block> block = take(bytes);

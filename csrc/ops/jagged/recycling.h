@@ -1,4 +1,4 @@
-// Memory for the large, short-lived results of linear layers and of attention.
+// Memory for the large, short-lived results of linear layers, attention and pointwise ops.
 //
 // glibc hands such blocks back to the system between two layers, so each layer's first write to
 // each page would fault. A few freed blocks are therefore kept, and used again.
@@ -7,6 +7,8 @@
 #include "core/op_handle.h"
 
 namespace jagged {
+
+constexpr size_t kLeastRecycledBytes = size_t{1} << 20;
 
 // Fresh memory that asks for huge pages, whose first touch and whose streaming both cost less.
 c10::DataPtr with_huge_pages(size_t bytes);

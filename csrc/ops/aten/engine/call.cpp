@@ -22,12 +22,10 @@ void replace_tensors(IValue& value, c10::function_ref<Tensor(const Tensor&)> f) 
   }
 }
 
-void visit_tensors(const IValue& value, c10::function_ref<void(const Tensor&)> f) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    f(value.toTensor());
-  } else if (holds_tensors(value)) {
-    for (const IValue& item : value.toListRef()) {
-      visit_tensors(item, f);
+void visit_items(const IValue& list, c10::function_ref<void(const Tensor&)> f) {
+  for (const IValue& item : list.toListRef()) {
+    if (item.isTensor() && item.toTensor().defined()) {
+      f(item.toTensor());
     }
   }
 }
@@ -98,12 +96,6 @@ Dims Call::dims(int64_t rank, std::string_view argument) {
     d = c10::maybe_wrap_dim(d, rank);
   }
   return dims;
-}
-
-void Call::for_each_tensor(c10::function_ref<void(const Tensor&)> f) const {
-  for (const IValue& value : arguments_) {
-    visit_tensors(value, f);
-  }
 }
 
 void Call::map_tensors(c10::function_ref<Tensor(const Tensor&)> f) {

@@ -27,7 +27,17 @@ struct Results : torch::jit::Stack {
 };
 
 // Each defined tensor in a boxed value, those in a list too.
-void visit_tensors(const IValue& value, c10::function_ref<void(const Tensor&)> f);
+void visit_items(const IValue& list, c10::function_ref<void(const Tensor&)> f);
+template <class F>
+void visit_tensors(const IValue& value, const F& f) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) {
+      f(value.toTensor());
+    }
+  } else if (value.isList()) {
+    visit_items(value, f);
+  }
+}
 void replace_tensors(IValue& value, c10::function_ref<Tensor(const Tensor&)> f);
 
 // One call of an op. A rule changes its arguments and runs it again, or computes something else.
@@ -68,7 +78,12 @@ class Call {
   Dims dims(int64_t rank, std::string_view argument = "dim");
 
   // Every defined tensor among the arguments, those in lists too.
-  void for_each_tensor(c10::function_ref<void(const Tensor&)> f) const;
+  template <class F>
+  void for_each_tensor(const F& f) const {
+    for (const IValue& value : arguments_) {
+      visit_tensors(value, f);
+    }
+  }
   void map_tensors(c10::function_ref<Tensor(const Tensor&)> f);
 
   // Whether a ragged size is among the arguments, or in a list of them.

@@ -246,8 +246,11 @@ Results run_in_scope(Call& call, const Entry* entry) {
 // the scope runs, get the scope's rules.
 std::optional<Results> run_for_a_scope(Call& call) {
   ScopePtr scope;
-  call.for_each_tensor(
-      [&](const Tensor& x) { scope = !scope && is_jagged(x) ? impl_of(x).scope() : scope; });
+  call.for_each_tensor([&](const Tensor& x) {
+    if (!scope && is_jagged(x)) {
+      scope = impl_of(x).scope();
+    }
+  });
   if (!scope) {
     return std::nullopt;
   }
@@ -280,15 +283,17 @@ void run_op(const OperatorHandle& op, const Entry* entry, Stack* stack) {
       return *std::move(results);
     }
     Results results = run_or_fall_back(call, entry);
-    if (call.returns_view() || call[0].isTensorList()) {
-      link_to_originals(results, call);
-    }
-    const bool is_view = entry != nullptr && call.returns_view() && is_jagged(call[0]);
-    if (is_view) {
+    const bool is_view = call.returns_view();
+    if (entry != nullptr && is_view && is_jagged(call[0])) {
       results = with_marks(std::move(results), call, entry->rule->facts);
     }
-    return entry == nullptr ? results
-                            : with_marks_of_rows(std::move(results), call, entry->rule->facts);
+    if (is_view || call[0].isTensorList()) {
+      link_to_originals(results, call);
+    }
+    if (entry != nullptr && entry->rule->facts.drops_dims) {
+      results = with_marks_of_rows(std::move(results), call);
+    }
+    return results;
   });
 }
 

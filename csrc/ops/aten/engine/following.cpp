@@ -2,7 +2,10 @@
 
 #include "ops/aten/engine/origin.h"
 
-#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <ATen/TracerMode.h>
+#include <torch/csrc/utils/torch_dispatch_mode.h>
+
+#include <cstring>
 
 namespace jagged {
 namespace {
@@ -46,8 +49,77 @@ bool needs_new_history(const Origin& origin, const Tensor& x) {
   return !is_parameter && may_be_differentiated(origin.root) && !base.is_same(base_of(x));
 }
 
-bool may_differ(const Origin& origin) {
-  if (is_opaque(origin.contents.values)) {
+// Whether NaN and the sign of a zero count depends on the layout. Either way, true can be trusted.
+bool have_same_elements(const Tensor& a, const Tensor& b) {
+  const auto is_plain = [](const Tensor& x) {
+    return x.is_cpu() && !is_wrapper(x) && !x.key_set().has(c10::DispatchKey::Python) &&
+           x.is_non_overlapping_and_dense() && !x.is_conj() && !x.is_neg();
+  };
+  if (!is_plain(a) || !is_plain(b) || a.dtype() != b.dtype() || a.sizes() != b.sizes() ||
+      a.strides() != b.strides()) {
+    return a.equal(b);
+  }
+  return a.numel() == 0 || std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
+}
+
+// Our own reads of a root, which no dispatch mode should count or record as the user's.
+struct Unseen {
+  Enter in_rule{nullptr, true};
+  torch::torch_dispatch_mode::StashTorchDispatchStackGuard no_modes;
+  at::tracer::impl::NoTracerDispatchMode no_tracer;
+};
+
+// The root, for a read that the other copies of it need not take for a write.
+Tensor for_reading(const Tensor& root) {
+  return uses_of(root) == kOpenToOthers ? root
+                                        : impl_of(root).peek(impl_of(root).version_counter());
+}
+
+Tensor selected_from(const Origin& origin, const Tensor& like_root) {
+  Tensor selected;
+  origin.for_each_source([&](const Tensor& source, const Selector& select) {
+    if (source.is_same(origin.root)) {
+      selected = values_like(select(like_root), origin.contents.structure);
+    }
+  });
+  return selected;
+}
+
+// A loop over the rows of a copy must not compare all of it for each row. Returns whether x is such
+// a small part, and now holds what the root does.
+bool has_matching_part(Origin& origin, const Tensor& x) {
+  constexpr int64_t kLeastParts = 8;
+  const Tensor &memory = origin.contents.values, part = stored_elements(x);
+  if (origin.read_only_maker != nullptr || part.numel() * kLeastParts > memory.numel() ||
+      part.dtype() != memory.dtype() || part.is_conj() != memory.is_conj() ||
+      part.is_neg() != memory.is_neg() || impl_of(origin.root).guess()) {
+    return false;
+  }
+  const Unseen unseen;
+  const Tensor root = for_reading(origin.root);
+  const Jagged all{stored_elements(root), structure_of(root)};
+  if ((origin.compared_for_parts += memory.numel()) < all.values.numel()) {
+    return false;
+  }
+  const Tensor& places = origin.places.get([&] {
+    const Tensor numbers = selected_from(origin, element_numbers(all));
+    const Tensor alike = numbers.new_empty_strided(memory.sizes(), memory.strides());
+    without_repeats(alike, memory).copy_(without_repeats(numbers, memory));
+    return alike;
+  });
+  const Tensor now = all.values.take(places.as_strided(
+      part.sizes(), part.strides(), part.storage_offset() - memory.storage_offset()));
+  if (part.is_cpu()) {
+    return have_same_elements(part.variable_data(), now);
+  }
+  const c10::InferenceMode mode(part.is_inference());
+  without_repeats(part.variable_data(), part).copy_(without_repeats(now, part));
+  return true;
+}
+
+bool may_differ(Origin& origin, const Tensor& x, Reading reading) {
+  const Tensor& memory = origin.contents.values;
+  if (is_opaque(memory)) {
     return has_new_version(origin);
   }
   // A compiler reads no real elements.
@@ -57,12 +129,15 @@ bool may_differ(const Origin& origin) {
   if (has_new_version(origin) || is_replaced(origin.root)) {
     return true;
   }
-  // Nothing counts the writes to an inference tensor's dense views.
-  if (origin.root_at_first.defined() && !origin.has_changed) {
-    const Enter in_rule(nullptr, true);
-    return !origin.root_at_first.equal(stored_elements(origin.root));
+  if (is_wrapper(memory) || reading == Reading::Nothing ||
+      (origin.root_uses != kOpenToOthers && origin.root_uses == uses_of(origin.root))) {
+    return false;
   }
-  return origin.root.is_inference() || write_count(origin.root) != origin.root_writes;
+  if (origin.root_at_first.defined() && !origin.has_changed) {
+    const Unseen unseen;
+    return !have_same_elements(origin.root_at_first, stored_elements(origin.root));
+  }
+  return reading == Reading::All || !has_matching_part(origin, x);
 }
 
 // Gives the copy what its selector now takes from the root.
@@ -74,17 +149,16 @@ void refresh(const Origin& origin, const Tensor& x, bool with_history) {
     inference.emplace(memory.is_inference());
   }
   const at::AutoGradMode mode(with_history);
-  Tensor now;
-  origin.for_each_source([&](const Tensor& source, const Selector& select) {
-    if (source.is_same(origin.root)) {
-      now = values_like(select(source), origin.contents.structure);
-    }
-  });
   const bool is_counted = has_new_version(origin);
+  std::optional<Unseen> unseen;
+  if (!is_counted && !is_replaced(origin.root)) {
+    unseen.emplace();
+  }
+  const Tensor now = selected_from(origin, unseen ? for_reading(origin.root) : origin.root);
   const bool has_history = is_counted && may_be_differentiated(now);
   // To compare on a device would be to wait for it.
   const bool compares = !has_history && !is_opaque(memory) && (memory.is_cpu() || is_counted);
-  if (compares && memory.equal(now)) {
+  if (compares && have_same_elements(memory, now)) {
     return;
   }
   require_readable(origin, !is_replaced(x) && (!has_history || origin.has_own_elements()));
@@ -102,30 +176,37 @@ void refresh(const Origin& origin, const Tensor& x, bool with_history) {
 
 } // namespace
 
-void bring_up_to_date(const Tensor& x) {
+void bring_up_to_date(const Tensor& x, Reading reading) {
   const OriginPtr& origin = origin_of(x);
   if (!origin || lacks_original(x) || origin->is_being_written || is_in_rule() ||
       (is_jagged(x) && impl_of(x).scope())) {
     return;
   }
   if (origin->read_only_maker == nullptr && is_replaced(x)) {
-    return bring_up_to_date(current(x));
+    return bring_up_to_date(current(x), reading);
   }
   // A backward pass needs what the forward pass saw, but a checkpoint makes copies of its own.
   const int pass = torch::autograd::get_current_graph_task_id();
   if (pass != -1 && pass != origin->backward_pass) {
     return;
   }
-  bring_up_to_date(origin->root);
+  bring_up_to_date(origin->root, reading);
   const bool needs_history = needs_new_history(*origin, x);
   const bool misses_history = needs_history && !origin->has_own_elements();
   require_readable(*origin, !misses_history || !at::GradMode::is_enabled());
-  if (origin->path->select && may_differ(*origin)) {
+  if (origin->path->select && may_differ(*origin, x, reading)) {
     origin->has_changed = true;
     refresh(*origin, x, needs_history && !misses_history);
     if (!misses_history) {
       origin->matches_root();
     }
+  }
+}
+
+void note_as_fresh(const Tensor& copy, const Tensor& x) {
+  if (const OriginPtr& origin = origin_of(copy);
+      origin && !origin_of(x) && origin->root.is_same(x)) {
+    origin->root_uses = uses_of(x);
   }
 }
 
@@ -148,9 +229,10 @@ void follow(const Tensor& copy, const Tensor& x, Selector select) {
   origin->root = is_jagged(x) ? x : x.alias(); // which keeps its shape after x.t_()
   origin->matches_root();
   if (const Tensor all = stored_elements(x), own = stored_elements(copy);
-      origin->path->select && x.is_inference() && x.is_cpu() && !is_opaque(all) &&
-      !is_opaque(own) && !is_wrapper(all) && !is_watched() && all.numel() <= own.numel()) {
-    origin->root_at_first = all.clone();
+      origin->path->select && x.is_cpu() && !is_opaque(all) && !is_opaque(own) &&
+      !is_wrapper(all) && !is_wrapper(own) && all.numel() <= own.numel()) {
+    const Unseen unseen;
+    origin->root_at_first = all.variable_data().clone();
   }
   set_origin(copy, std::move(origin));
 }

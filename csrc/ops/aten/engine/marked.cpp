@@ -92,6 +92,9 @@ Results run_marked(Call& call, c10::function_ref<Results(Call&)> next) {
   const bool is_users = !is_in_rule() && Scope::current() == nullptr;
   const bool is_aliased = takes_aliases(call);
   const bool is_recorded = c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+  // A composite op, such as reshape or contiguous, may copy what it is declared to view.
+  const bool only_views = call.returns_view() && !call.op().hasKernelForDispatchKey(
+                                                     c10::DispatchKey::CompositeImplicitAutograd);
   // An embedding is a flattened batch only if it is marked as one.
   if (is_users && call[0].isTensor() && !is_jagged(call[0]) &&
       (call.find("weight") == nullptr || is_marked(call.tensor()))) {
@@ -107,7 +110,9 @@ Results run_marked(Call& call, c10::function_ref<Results(Call&)> next) {
           x, x, marks_of(x) != nullptr ? *marks_of(x) : Marks(),
           call.writes(i) || call.schema().arguments()[i].name().starts_with("running_")};
       operand.marks.origin = origin_of(x);
-      bring_up_to_date(x);
+      bring_up_to_date(x, operand.is_written     ? Reading::All
+                          : i == 0 && only_views ? Reading::Nothing
+                                                 : Reading::Own);
       // Autograd must keep no copy's marks, since they lead back to the original's history.
       if (is_aliased && !is_recorded && !is_jagged(x) &&
           (operand.marks.origin || !operand.is_written)) {
@@ -162,13 +167,13 @@ Results run_marked(Call& call, c10::function_ref<Results(Call&)> next) {
 }
 
 Results with_marks(Results results, const Call& call, const Facts& facts) {
-  const Tensor x = call.tensor();
-  const auto is_copy = [&](const Tensor& result) {
-    return !is_jagged(result) && !shares_memory(result, x);
-  };
-  bool needs_marks = facts.flattens;
+  const Tensor& x = call.arguments()[0].toTensor();
+  const auto is_copy = [&](const Tensor& result) { return !shares_memory(result, x); };
+  bool needs_marks = false;
   for (const IValue& value : results) {
-    visit_tensors(value, [&](const Tensor& result) { needs_marks |= is_copy(result); });
+    visit_tensors(value, [&](const Tensor& result) {
+      needs_marks = needs_marks || (!is_jagged(result) && (facts.flattens || is_copy(result)));
+    });
   }
   if (!needs_marks) {
     return results;
@@ -207,8 +212,11 @@ void link_to_originals(const Results& results, const Call& call) {
   for (const IValue& result : results) {
     visit_tensors(result, [&](const Tensor& copy) {
       const size_t place = count++;
-      if (!lacks_original(copy)) {
+      if (!copy.key_set().has(kRuleKey) || !origin_of(copy)) {
         return;
+      }
+      if (!lacks_original(copy)) {
+        return first.isTensor() ? note_as_fresh(copy, first.toTensor()) : void();
       }
       // The n-th result of an op on a list, such as meshgrid, stands for its n-th operand.
       const size_t own = first.isTensor() ? 0 : place;
@@ -227,11 +235,11 @@ void link_to_originals(const Results& results, const Call& call) {
   }
 }
 
-Results with_marks_of_rows(Results results, Call& call, const Facts& facts) {
-  if (!facts.drops_dims || !is_jagged(call[0]) || !position_of(call.tensor()).is_first()) {
+Results with_marks_of_rows(Results results, Call& call) {
+  if (!is_jagged(call[0]) || !position_of(call[0].toTensor()).is_first()) {
     return results;
   }
-  const RaggednessPtr groups = structure_of(call.tensor()).first().lengths->groups();
+  const RaggednessPtr groups = structure_of(call[0].toTensor()).first().lengths->groups();
   const Dims dims = groups ? call.dims(call.tensor().dim()) : Dims();
   if (dims.empty() || std::ranges::count(dims, 0) > 0) {
     return results;

@@ -20,6 +20,6 @@ Results with_marks(Results results, const Call& call, const Facts& facts);
 void link_to_originals(const Results& results, const Call& call);
 
 // x.flatten(0, 1) of a list of lists is a flattened batch too, and so is what it is pooled to.
-Results with_marks_of_rows(Results results, Call& call, const Facts& facts);
+Results with_marks_of_rows(Results results, Call& call);
 
 } // namespace jagged

@@ -1,5 +1,6 @@
 #include "ops/aten/engine/on_stored_values.h"
 
+#include "ops/aten/engine/recycled_result.h"
 #include "ops/aten/engine/write.h"
 
 namespace jagged {
@@ -101,7 +102,7 @@ std::optional<Results> run_on_stored_values(Call& call, const Facts& facts) {
   dense.map_tensors(values_of);
   const Tensor given =
       dense[0].isTensor() && call[0].toTensor().is_same(model) ? dense.tensor() : Tensor();
-  Results results = dense.finish();
+  Results results = finish_recycling(dense);
   const Structure packed = structure_of(model).packed();
   for (IValue& result : results) {
     // A total of all rows, and a view that the op does not declare, need the op's rule.

@@ -2,6 +2,22 @@
 
 namespace jagged {
 
+int64_t uses_of(const Tensor& x) {
+  int64_t uses = 0;
+  size_t references = 0;
+  for (const at::TensorBase* holder = &x; holder != nullptr;
+       holder = holder == &x && x.is_view() ? &x._base() : nullptr) {
+    const Tensor own(*holder);
+    if (!is_jagged(own) || impl_of(own).guess() || !shares_memory(own, x)) {
+      return kOpenToOthers;
+    }
+    uses += impl_of(own).uses();
+    references += impl_of(own).own_references();
+  }
+  const c10::Storage& memory = storage_beneath(x); // which cannot be resized if it is borrowed
+  return memory.resizable() && memory.use_count() == references ? uses : kOpenToOthers;
+}
+
 Origin::Origin(const Tensor& copy, std::shared_ptr<Path> made_by)
     : contents(is_jagged(copy) ? Jagged{impl_of(copy).values(), structure_of(copy)}
                                : Jagged{without_history(copy), {}}),
@@ -31,6 +47,7 @@ Tensor Origin::whole() const {
 void Origin::matches_root() {
   root_version = version_of(root);
   root_writes = write_count(root);
+  root_uses = uses_of(root);
 }
 
 bool Origin::has_own_elements() const {
@@ -62,6 +79,11 @@ Tensor as_tensor(const Jagged& x) {
 
 Tensor values_like(const Tensor& x, const Structure& structure) {
   return structure.raggedness ? values_as("assignment", unwrap(x), structure) : x;
+}
+
+Tensor element_numbers(const Jagged& x) {
+  const Tensor all = iota(x.values.sym_numel(), x.values.device());
+  return as_tensor({all.view_symint(x.values.sym_sizes()), x.structure});
 }
 
 void write_here(const Tensor& target, c10::function_ref<void(const Jagged&)> body) {

@@ -27,6 +27,12 @@ struct Path {
   }
 };
 
+// torch counts no write through NumPy, through `data`, by a fused optimiser or in inference mode.
+// But each of them needs the memory. So this counts how often a jagged tensor and its base have
+// given theirs out. If anything else holds that memory, there is no telling.
+constexpr int64_t kOpenToOthers = -1;
+int64_t uses_of(const Tensor& x);
+
 // Shared by a copy and all its views.
 struct Origin {
   Origin() = default;
@@ -40,9 +46,14 @@ struct Origin {
   std::shared_ptr<Path> path;
   Tensor root;
   std::atomic<int64_t> root_version = 0, root_writes = 0; // when the copy last matched it
-  // An inference root's first elements, where they are quicker to compare than the copy's.
+  std::atomic<int64_t> root_uses = kOpenToOthers;         // see uses_of()
+  // The root's first elements, where they are quicker to compare than the copy's.
   Tensor root_at_first;
   std::atomic<bool> has_changed = false;
+  // For each element of the copy, its number in the root. It is made once the reads of small parts
+  // have cost as much as that does.
+  Lazy<Tensor> places;
+  std::atomic<int64_t> compared_for_parts = 0;
   // Autograd replays views of the copy during a write, which must not take the root's old values.
   std::atomic<bool> is_being_written = false;
 
@@ -64,6 +75,9 @@ struct Origin {
 // These take dense tensors too, and a Jagged with no raggedness stands for one.
 Tensor as_tensor(const Jagged& x);
 Tensor values_like(const Tensor& x, const Structure& structure);
+// A tensor like x, in which each stored element is its own number. What a Selector takes from it
+// tells where each selected element came from.
+Tensor element_numbers(const Jagged& x);
 // write_into, without a look at the origin.
 void write_here(const Tensor& target, c10::function_ref<void(const Jagged&)> body);
 

@@ -24,12 +24,9 @@ void put_elements(const Tensor& values, Tensor ids, const Tensor& value, bool ac
   values.index_put_(c10::List<OptionalTensor>(indices), value, accumulate);
 }
 
-// Selecting from the elements' own numbers tells where each selected element came from.
 void put_selected(const Jagged& target, const Selector& select, const Tensor& value,
                   bool accumulate) {
-  const Tensor all = iota(target.values.sym_numel(), target.values.device())
-                         .view_symint(target.values.sym_sizes());
-  const Tensor ids = select(as_tensor({all, target.structure}));
+  const Tensor ids = select(element_numbers(target));
   // Under vmap, what the target makes has its mapped dims.
   const auto blank = [&](const Tensor& like) {
     return target.values.new_empty_symint(like.sym_sizes());

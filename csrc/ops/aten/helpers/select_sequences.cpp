@@ -4,6 +4,8 @@
 #include "core/tensor/levels.h"
 #include "ops/aten/helpers/row_slices.h"
 
+#include <ATen/ops/as_strided_native.h>
+
 namespace jagged {
 namespace {
 
@@ -37,6 +39,20 @@ Tensor as_sequence(const Tensor& rows, const Structure& structure, const SymInt&
 Tensor inner_lists(const Tensor& rows, int64_t dim, const SymInt& first, const SymInt& count) {
   return with_batch(slice_sequences(rows, first, first + count).squeeze(dim),
                     BatchPosition::at(dim - 1));
+}
+
+// split_with_sizes, without a trip through the dispatcher for each piece.
+std::vector<Tensor> cut_directly(const Tensor& values, at::IntArrayRef lengths, int64_t dim) {
+  std::vector<Tensor> pieces;
+  pieces.reserve(lengths.size());
+  at::DimVector sizes(values.sizes());
+  int64_t offset = values.storage_offset();
+  for (const int64_t length : lengths) {
+    sizes[dim] = length;
+    pieces.push_back(at::native::as_strided_tensorimpl(values, sizes, values.strides(), offset));
+    offset += length * values.stride(dim);
+  }
+  return pieces;
 }
 
 // Autograd refuses a differentiable write to these, or to their base while they are in use.
@@ -94,6 +110,7 @@ std::vector<Tensor> sequences_of(const Tensor& self) {
   // One split, holes included, so that backward is one concatenation.
   const bool holes = raggedness.has_holes();
   std::vector<SymInt> sizes;
+  sizes.reserve(holes ? 2 * batch + 1 : batch);
   SymInt reached = 0;
   for (int64_t i = 0; i < batch; ++i) {
     if (holes) {
@@ -105,6 +122,9 @@ std::vector<Tensor> sequences_of(const Tensor& self) {
     sizes.push_back(raggedness.row_count() - reached);
   }
   const auto split = [&] {
+    if (untracked && !is_watched() && (x.values.is_cpu() || x.values.is_cuda())) {
+      return cut_directly(x.values, c10::asIntArrayRefUnchecked(sizes), x.dim() - 1);
+    }
     return batch == 0 ? std::vector<Tensor>()
                       : x.values.split_with_sizes_symint(sizes, x.dim() - 1);
   };

@@ -1,4 +1,5 @@
 // Ops that treat each element on its own.
+#include "ops/aten/engine/recycled_result.h"
 #include "ops/aten/engine/write.h"
 #include "ops/aten/helpers/along.h"
 #include "ops/aten/helpers/broadcast.h"
@@ -42,7 +43,7 @@ Results pointwise(Call& call) {
     return last.second;
   });
   last = {};
-  Results results = call.finish();
+  Results results = finish_recycling(call);
   for (IValue& result : results) {
     // A loss that has been reduced is a scalar, and stays dense.
     if (result.isTensor() && result.toTensor().dim() > 0) {

@@ -48,7 +48,7 @@ Tensor permuted(const Tensor& self, at::IntArrayRef order) {
   Structure structure = x.structure.moved(
       [&](int64_t d) { return std::ranges::find(inner, d - 1) - inner.begin() + 1; });
   structure.batch = after;
-  return view_of(self, {x.values.permute(inner), structure});
+  return view_of(self, {x.values.permute(inner), std::move(structure)});
 }
 
 Dims identity(int64_t rank) {

@@ -1,0 +1,113 @@
+"""Copies that stand for views, after writes that torch's version counter misses."""
+
+import numpy as np
+import pytest
+import torch
+from oracle import jagged, sequences
+from torch.profiler import profile
+
+MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
+VIEWS = {
+    "position": lambda x: x[:, 0],
+    "every other row": lambda x: x[:, ::2],
+    "position of a slice": lambda x: x[:, 1:][:, -1],
+    "windows that overlap": lambda x: x.unfold(1, 2, 1),
+    "expanded position": lambda x: x[:, 0][:, None].expand_as(x),
+}
+
+
+def by_numpy(values):
+    array = values.numpy()
+    return lambda: np.add(array, 1, out=array)
+
+
+def by_dlpack(values):
+    other = torch.from_dlpack(values)
+    return lambda: other.add_(1)
+
+
+def by_fused_optimiser(values):
+    values.grad = -torch.ones_like(values)
+    return torch.optim.SGD([values], lr=1, fused=True).step
+
+
+WRITERS = [by_numpy, by_dlpack, by_fused_optimiser, lambda values: lambda: values.data.add_(1)]
+
+
+def assert_follows(view, make, x):
+    for got, sequence in zip(view.unbind(), x.unbind(), strict=True):
+        assert torch.equal(got, make(sequence[None])[0])
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("is_held", [False, True])
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_copy_sees_each_write(name, writer, is_held, mode):
+    with mode():
+        x = jagged(sequences(4, lengths=(3, 6, 2))) * 1
+        held = [writer(x.values()) for _ in range(3)] if is_held else None
+        view = VIEWS[name](x)
+        for _ in range(3):
+            (held.pop() if is_held else writer(x.values()))()
+            assert_follows(view * 1, VIEWS[name], x)
+
+
+@pytest.mark.parametrize("rows", [8, 100])
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_slice_of_a_table_sees_each_write(writer, rows):
+    x, table = jagged(sequences(4, lengths=(3, 6, 2))), torch.randn(rows, 4)
+    write, part = writer(table), table[: x.size(1)]
+    for _ in range(3):
+        write()
+        assert torch.equal((torch.zeros_like(x) + part)[1].float(), table[:6])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_row_of_a_copy_sees_the_write_before_it(mode):
+    with mode():
+        x = jagged(sequences(4, lengths=[2, 3] * 20))
+        write = by_numpy(x.values())
+        for i, row in enumerate(x[:, -1]):
+            if i % 3 == 0:
+                write()
+            assert row.tolist() == x[i][-1].tolist()
+
+
+def test_a_write_to_a_copy_keeps_an_earlier_write_to_the_original():
+    x = jagged(sequences(4, lengths=[2, 3] * 20)).zero_()
+    first = x[:, 0]
+    for i in range(len(first)):
+        by_numpy(x.values())()
+        first[i] += 1
+    assert x[:, 0].eq(41).all() and x[:, 1].eq(40).all()
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_loop_over_the_rows_of_a_copy_gathers_it_only_a_few_times(is_shared, mode):
+    with mode():
+        x = jagged(sequences(64, lengths=[2, 3] * 200))
+        x = x if is_shared else x * 1
+        first, last = x[:, 0], x[:, -1]
+        with profile(profile_memory=True) as seen:
+            for i in range(len(first)):
+                assert first[i].dot(last[i]).isfinite()
+        allocated = sum(max(event.self_cpu_memory_usage, 0) for event in seen.events())
+        assert allocated < 30 * first.nbytes
+
+
+def test_numpy_and_dlpack_cannot_lose_a_write():
+    x = jagged(sequences(4))
+    first = x[:, 0]
+    x.fill_(2)
+    assert (np.from_dlpack(first, copy=True) == 2).all()
+    x.fill_(3)
+    assert (first.numpy() == 3).all()
+    with pytest.raises(ValueError, match="read-only"):
+        first.numpy()[0] = 0
+    for export in (np.from_dlpack, torch.from_dlpack, torch.utils.dlpack.to_dlpack):
+        with pytest.raises(BufferError, match="Clone it first"):
+            export(first)
+        export(first.clone())
+    assert first.clone().numpy().flags.writeable and x.view(-1, 4).numpy().flags.writeable
