@@ -1,5 +1,7 @@
 #include "plan/plan.h"
 
+#include "kernels/cpu/team.h"
+
 #include <ATen/ScalarOps.h>
 #include <c10/util/generic_math.h>
 
@@ -100,7 +102,15 @@ int64_t Plan::append(Step step) {
 }
 
 int64_t Plan::call(const c10::OperatorHandle& op, std::vector<Operand> arguments, int64_t results) {
-  return append({.op = op, .arguments = std::move(arguments), .results = results});
+  const auto library = op.operator_name().getNamespace();
+  const auto& declared = op.schema().arguments();
+  const c10::AliasInfo* alias = declared.empty() ? nullptr : declared[0].alias_info();
+  return append({.op = op,
+                 .arguments = std::move(arguments),
+                 .results = results,
+                 .is_ours = library == "jagged",
+                 .is_atens = library == "aten",
+                 .is_view = alias != nullptr && !alias->isWrite()});
 }
 
 int64_t Plan::compute(Arithmetic arithmetic, Operand a, Operand b) {
@@ -120,22 +130,103 @@ void Plan::finish(std::vector<int64_t> outputs) {
   }
 }
 
-void Plan::run_op(const Step& step, torch::jit::Stack& stack, std::span<IValue> slots) {
-  for (const Operand& argument : step.arguments) {
-    stack.push_back(argument.value(slots));
-  }
-  step.op->callBoxed(stack); // NOLINT(bugprone-unchecked-optional-access)
-  int64_t count = 0;
-  for (const IValue& result : stack) {
-    for (const IValue& item : result.isList() ? result.toListRef() : at::ArrayRef(result)) {
-      if (count++ < step.results) {
-        slots[step.first_result + count - 1] = item;
+// One call of a plan.
+class Plan::Run {
+ public:
+  Run(std::span<const Step> steps, std::span<IValue> slots) : rest_(steps), slots_(slots) {}
+
+  // False if the inputs break a requirement.
+  bool to_the_end() {
+    while (!rest_.empty() && is_met_) {
+      if (rest_[0].is_ours && suits_team(rest_[0]) && largest_operand(rest_[0]) >= kLargeWeight) {
+        kernels::cpu::with_team([&] {
+          while (!rest_.empty() && is_met_ && suits_team(rest_[0])) {
+            take_step();
+          }
+        });
+      } else {
+        take_step();
       }
     }
+    return is_met_;
   }
-  TORCH_CHECK(count == step.results, "a plan expected ", step.results, " results, but got ", count);
-  stack.clear();
-}
+
+ private:
+  static constexpr int64_t kLargeWeight = 1 << 16, kFewInputs = 1 << 18, kSerialInAten = 1 << 14;
+
+  // Its elements. A tensor on another device counts as too large for anything.
+  int64_t largest_in(const Operand& operand) const {
+    const IValue& value = operand.slot ? slots_[*operand.slot] : operand.constant;
+    int64_t most = 0;
+    for (const IValue& item : value.isList() ? value.toListRef() : at::ArrayRef(value)) {
+      if (item.isTensor() && item.toTensor().defined()) {
+        const Tensor& x = item.toTensor();
+        most = std::max(most, x.is_cpu() ? x.numel() : std::numeric_limits<int64_t>::max());
+      }
+    }
+    for (const Operand& item : operand.items) {
+      most = std::max(most, largest_in(item));
+    }
+    return most;
+  }
+
+  int64_t largest_operand(const Step& step) const {
+    int64_t most = 0;
+    for (const Operand& argument : step.arguments) {
+      most = std::max(most, largest_in(argument));
+    }
+    return most;
+  }
+
+  // Whether the step is short, and loses nothing if ATen gets only one thread.
+  bool suits_team(const Step& step) const {
+    return !step.op || step.is_view ||
+           (step.is_ours && !step.arguments.empty() &&
+            largest_in(step.arguments[0]) <= kFewInputs) ||
+           (step.is_atens && largest_operand(step) <= kSerialInAten);
+  }
+
+  void take_step() {
+    const Step& step = rest_[0];
+    rest_ = rest_.subspan(1);
+    if (step.op) {
+      has_begun_ = true;
+      call(*step.op, step);
+    } else {
+      const int64_t result = computed(step.arithmetic, step.arguments[0].value(slots_),
+                                      number_in(step.arguments[1].value(slots_)));
+      is_met_ = step.arithmetic != Arithmetic::Require || result != 0;
+      TORCH_CHECK(is_met_ || !has_begun_, "the plan assumed other sizes");
+      slots_[step.first_result] = result;
+    }
+    for (const int64_t slot : step.freed) {
+      slots_[slot] = IValue();
+    }
+  }
+
+  void call(const c10::OperatorHandle& op, const Step& step) {
+    for (const Operand& argument : step.arguments) {
+      stack_.push_back(argument.value(slots_));
+    }
+    op.callBoxed(stack_);
+    int64_t count = 0;
+    for (const IValue& result : stack_) {
+      for (const IValue& item : result.isList() ? result.toListRef() : at::ArrayRef(result)) {
+        if (count++ < step.results) {
+          slots_[step.first_result + count - 1] = item;
+        }
+      }
+    }
+    TORCH_CHECK(count == step.results, "a plan expected ", step.results, " results, but got ",
+                count);
+    stack_.clear();
+  }
+
+  std::span<const Step> rest_;
+  std::span<IValue> slots_;
+  torch::jit::Stack stack_;
+  bool has_begun_ = false, is_met_ = true;
+};
 
 std::optional<std::vector<IValue>> Plan::run(at::TensorList inputs) const {
   TORCH_CHECK(std::ssize(inputs) == inputs_, "a plan takes ", inputs_, " inputs, but got ",
@@ -143,24 +234,8 @@ std::optional<std::vector<IValue>> Plan::run(at::TensorList inputs) const {
   const at::AutoDispatchBelowAutograd no_history;
   std::vector<IValue> slots(inputs.begin(), inputs.end());
   slots.resize(last_uses_.size());
-  torch::jit::Stack stack;
-  bool has_begun = false;
-  for (const Step& step : steps_) {
-    if (step.op) {
-      has_begun = true;
-      run_op(step, stack, slots);
-    } else {
-      const int64_t result = computed(step.arithmetic, step.arguments[0].value(slots),
-                                      number_in(step.arguments[1].value(slots)));
-      if (step.arithmetic == Arithmetic::Require && result == 0) {
-        TORCH_CHECK(!has_begun, "the plan assumed other sizes");
-        return std::nullopt;
-      }
-      slots[step.first_result] = result;
-    }
-    for (const int64_t slot : step.freed) {
-      slots[slot] = IValue();
-    }
+  if (!Run(steps_, slots).to_the_end()) {
+    return std::nullopt;
   }
   std::vector<IValue> results;
   results.reserve(outputs_.size());

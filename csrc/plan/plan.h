@@ -58,12 +58,13 @@ class Plan {
     Arithmetic arithmetic;
     std::vector<Operand> arguments;
     int64_t first_result, results;
+    bool is_ours = false, is_atens = false, is_view = false;
     std::vector<int64_t> freed; // the slots that no later step reads
   };
 
   int64_t append(Step step);
   void note_use(const Operand& operand);
-  static void run_op(const Step& step, torch::jit::Stack& stack, std::span<IValue> slots);
+  class Run;
 
   int64_t inputs_;
   std::vector<Step> steps_;

@@ -1,15 +1,18 @@
 #include "kernels/cpu/parallel.h"
 
+#include "kernels/cpu/team.h"
+
 #include <ATen/Parallel.h>
 
 namespace jagged::kernels::cpu {
 
 int64_t thread_count() {
-  return at::in_parallel_region() ? 1 : at::get_num_threads();
+  return at::in_parallel_region() ? std::max<int64_t>(team_size(), 1) : at::get_num_threads();
 }
 
 void parallel_for(int64_t count, int64_t grain, RangeBody body) {
-  at::parallel_for(0, count, std::max<int64_t>(grain, 1), body);
+  grain = std::max<int64_t>(grain, 1);
+  team_size() > 0 ? share_with_team(count, grain, body) : at::parallel_for(0, count, grain, body);
 }
 
 SharedRange::SharedRange(int64_t count, int64_t grain)
