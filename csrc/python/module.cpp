@@ -214,8 +214,9 @@ void mark_as_scaled(const Tensor& x) {
   set_marks(x, std::move(marks));
 }
 
-Tensor forbid_writes(const Tensor& x) {
-  return read_only(x, "a compiled function");
+Tensor as_fixed_copy(const Tensor& x, const OptionalTensor& original) {
+  constexpr const char* kMaker = "a compiled function";
+  return original ? unless_changed(x, *original, kMaker) : read_only(x, kMaker);
 }
 
 // It may be dropped on a thread that does not hold Python's lock.
@@ -391,7 +392,7 @@ PYBIND11_MODULE(_C, m) {
   define(m, "flattened_offsets", flattened_offsets);
   define(m, "mark_as_flattened", mark_as_flattened);
   define(m, "mark_as_scaled", mark_as_scaled);
-  define(m, "forbid_writes", forbid_writes);
+  define(m, "as_fixed_copy", as_fixed_copy);
   define(m, "follow", follow_dense);
   define(m, "mark_as_slice", mark_as_slice);
   define(m, "with_batch_first", with_batch_first);

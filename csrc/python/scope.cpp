@@ -1,7 +1,9 @@
 #include "python/scope.h"
 
 #include "core/layout/host_vector.h"
+#include "core/tensor/marks.h"
 #include "ops/aten/engine/align.h"
+#include "ops/aten/engine/write.h"
 #include "ops/aten/scope/hidden.h"
 #include "ops/aten/scope/run.h"
 #include "python/guarded.h"
@@ -17,6 +19,12 @@ namespace py = pybind11;
 
 // Set once and never released: a backward pass can outlive the module.
 py::handle interrupted, on_history, on_saving_hooks, resuming_hook_class;
+
+// What x stands for a view of, or else x.
+Tensor behind(const Tensor& x) {
+  const Tensor original = original_of(x);
+  return original.defined() ? original : x;
+}
 
 class PythonRun final : public Run {
  public:
@@ -39,7 +47,20 @@ class PythonRun final : public Run {
     }
     const Tensor shown = with_real_batch(
         is_jagged(given) ? given : for_each_sequence(given, scope().batch()), place);
-    return is_jagged(shown) ? shown : shown.clone(at::MemoryFormat::Contiguous);
+    if (is_jagged(shown)) {
+      return shown;
+    }
+    // As for x[:, 0]: a view stays one if the caller can see what it is a view of.
+    const Tensor source = behind(given);
+    if (!is_jagged(given) || !holds_data(source) ||
+        (was_made(source) && (is_only_holder || source.is_same(given)))) {
+      return shown.clone(at::MemoryFormat::Contiguous);
+    }
+    if (!origin_of(given)) {
+      return is_jagged(base_of(shown)) ? shown.clone(at::MemoryFormat::Contiguous) : shown;
+    }
+    return in_place_of_view(shown.clone(at::MemoryFormat::Contiguous), given,
+                            [place](const Tensor& whole) { return with_real_batch(whole, place); });
   }
 
   // Each sequence's part of the code's tensor, with its batch of one.
@@ -242,6 +263,8 @@ void define_scope(py::module_& module) {
   define_guard<Outside>(module, "Outside");
   define_guard<Unwatched>(module, "Unwatched");
   module.def("storage_of", [](In x) { return reinterpret_cast<uintptr_t>(storage_of(x)); });
+  module.def("storage_behind",
+             [](In x) { return reinterpret_cast<uintptr_t>(storage_of(behind(x))); });
   module.def("attach_scope", attach_scope);
   module.def("enter_traced_run", torch::wrap_pybind_function(enter_traced_run));
   module.def("leave_traced_run", torch::wrap_pybind_function(leave_traced_run));

@@ -8,7 +8,7 @@ target_compile_options(kernel_cases PRIVATE -O1)
 target_include_directories(kernel_cases PUBLIC .)
 target_link_libraries(kernel_cases PUBLIC GTest::gtest_main torch::cpu)
 
-add_library(cpu_cases OBJECT on_cpu.cpp linear_test.cpp)
+add_library(cpu_cases OBJECT on_cpu.cpp linear_test.cpp team_test.cpp)
 target_compile_options(cpu_cases PRIVATE -O1)
 target_link_libraries(cpu_cases PRIVATE GTest::gtest_main)
 

@@ -89,7 +89,15 @@ Tensor new_batch_of_one(const Tensor& x) {
 
 Tensor as_result(const Scope& scope, const Tensor& x) {
   const Enter as_its_code_saw_it(nullptr, true);
-  return with_real_batch(x, scope.place_of_batch(x));
+  Tensor result = with_real_batch(x, scope.place_of_batch(x));
+  // Autograd cannot record a write to a base that is stored as jagged but now reads as dense. With
+  // this mark it refuses one.
+  if (const Tensor base = base_of(result);
+      is_jagged(base) && position_of(base).is_uniform() && result.is_view()) {
+    torch::autograd::impl::get_view_autograd_meta(result)->set_creation_meta(
+        torch::autograd::CreationMeta::MULTI_OUTPUT_NODE);
+  }
+  return result;
 }
 
 } // namespace jagged

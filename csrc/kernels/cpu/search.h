@@ -52,6 +52,10 @@ struct SearchKernels {
   void (*nearest)(const Nearest&);
   void (*farthest)(const Farthest&);
   void (*maxsim)(const MaxSim&);
+  // For cdist. Rounding may have made a square negative, and a distance of 0 gives a ratio of 0.
+  void (*take_roots)(int64_t count, float* squares);
+  void (*divide_by_distances)(int64_t count, const float* gradients, const float* distances,
+                              float* ratios);
 };
 
 const SearchKernels& search_kernels();

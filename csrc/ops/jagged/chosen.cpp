@@ -18,6 +18,20 @@ Chosen with_aten(const Tensor& mask, const Tensor& offsets) {
   return {mask.nonzero().select(1, 0), offsets_of(prim::sum(mask, offsets, std::nullopt))};
 }
 
+// Runs of a fixed length let the compiler use vectors.
+int64_t count_chosen(std::span<const uint8_t> mask) {
+  constexpr size_t kRun = 128;
+  int64_t count = 0;
+  for (; mask.size() >= kRun; mask = mask.subspan(kRun)) {
+    uint8_t in_run = 0;
+    for (size_t i = 0; i < kRun; ++i) {
+      in_run += mask[i] != 0 ? 1 : 0;
+    }
+    count += in_run;
+  }
+  return count + std::ssize(mask) - std::ranges::count(mask, 0);
+}
+
 // A random mask makes a branch on each element miss half the time, so these loops have none.
 Chosen on_cpu(std::span<const uint8_t> mask, std::span<const int64_t> offsets) {
   constexpr int64_t kBlock = 4096;
@@ -28,9 +42,7 @@ Chosen on_cpu(std::span<const uint8_t> mask, std::span<const int64_t> offsets) {
   std::vector<int64_t> before(blocks + 1);
   kernels::cpu::parallel_for(blocks, 16, [&](int64_t begin, int64_t end) {
     for (int64_t b = begin; b < end; ++b) {
-      const auto own = part(b);
-      before[b + 1] = std::accumulate(own.begin(), own.end(), uint16_t{0},
-                                      [](uint16_t sum, uint8_t x) { return sum + (x != 0); });
+      before[b + 1] = count_chosen(part(b));
     }
   });
   std::partial_sum(before.begin(), before.end(), before.begin());

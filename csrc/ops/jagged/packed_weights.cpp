@@ -195,8 +195,7 @@ const float* PackedWeight::exact_weights(const Tensor& weight, int64_t input) co
   if (known != nullptr) {
     return known;
   }
-  // The kernel asks ahead for the pair of panels after the last.
-  auto* const made = new float[(panels_.size(0) + 2) * cpu::kPanel]();
+  auto* const made = new float[panels_.size(0) * cpu::kPanel](); // The kernel reads whole panels.
   const auto copy = [&](const auto* data) {
     for (int64_t n = 0, step = weight.stride(0), end = weight.size(0); n < end; ++n) {
       made[n] = data[n * step];

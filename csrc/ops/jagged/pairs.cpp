@@ -1,6 +1,8 @@
 #include "ops/jagged/pairs.h"
 
 #include "core/layout/required_ops.h"
+#include "core/tensor/wrap.h"
+#include "kernels/cpu/search.h"
 #include "kernels/cpu/transpose.h"
 #include "ops/jagged/define.h"
 #include "ops/jagged/matmul.h"
@@ -16,6 +18,11 @@ Tensor with_ones(In rows) {
   return at::constant_pad_nd(rows, {0, 1}, 1);
 }
 
+bool fits_kernel(In x) {
+  return is_plain_on_cpu(x) && x.scalar_type() == at::kFloat && x.is_contiguous() &&
+         !may_be_differentiated(x);
+}
+
 // One product gives |a|^2 - 2 a.b + |b|^2.
 Tensor pair_distances(const Backend& backend, In a, In b, In a_offsets, In b_offsets,
                       SymInt cells) {
@@ -27,21 +34,26 @@ Tensor pair_distances(const Backend& backend, In a, In b, In a_offsets, In b_off
   const Tensor left = with_ones(at::cat({a * -2, a.square().sum(-1, true)}, -1));
   const Tensor right = at::cat({with_ones(b), b.square().sum(-1, true)}, -1);
   const c10::impl::ExcludeDispatchKeyGuard keeps_dtype(c10::autocast_dispatch_keyset);
-  return prim::pair_matmul(cast(left, a.scalar_type()), cast(right, a.scalar_type()), a_offsets,
-                           b_offsets, std::move(cells))
-      .clamp_min_(0)
-      .sqrt_();
+  Tensor squares = prim::pair_matmul(cast(left, a.scalar_type()), cast(right, a.scalar_type()),
+                                     a_offsets, b_offsets, std::move(cells));
+  if (!fits_kernel(squares)) {
+    return squares.clamp_min_(0).sqrt_();
+  }
+  kernels::cpu::search_kernels().take_roots(squares.numel(), squares.data_ptr<float>());
+  return squares;
 }
 
 Gradients distances_derivative(const Recorded& r) {
   const Tensor& distances = r.results[0];
-  const Tensor is_zero = distances.logical_not();
   Tensor ratios;
-  if (r.is_differentiated || is_in_transform() || is_wrapper(r.grad) || is_opaque(distances)) {
-    ratios = (r.grad / distances.masked_fill(is_zero, 1)).masked_fill(is_zero, 0);
-  } else {
+  if (!r.is_differentiated && fits_kernel(r.grad) && fits_kernel(distances)) {
     ratios = new_recycled(distances, distances.sym_sizes());
-    at::div_out(ratios, r.grad, distances).masked_fill_(is_zero, 0);
+    kernels::cpu::search_kernels().divide_by_distances(
+        ratios.numel(), r.grad.const_data_ptr<float>(), distances.const_data_ptr<float>(),
+        ratios.data_ptr<float>());
+  } else {
+    const Tensor is_zero = distances.logical_not();
+    ratios = (r.grad / distances.masked_fill(is_zero, 1)).masked_fill_(is_zero, 0);
   }
   const auto pull = [&](int own) {
     const Tensor sums =

@@ -1,6 +1,8 @@
 #include "ops/jagged/recycling.h"
 
+#include "core/layout/host_copy.h"
 #include "core/tracing/symbolic.h"
+#include "core/tracing/transforms.h"
 
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
@@ -13,7 +15,7 @@
 namespace jagged {
 namespace {
 
-constexpr size_t kMostKept = size_t{128} << 20;
+constexpr size_t kMostKept = size_t{256} << 20;
 
 // A header before the data points to the block. So the data can be their own context, which
 // copy-on-write requires.
@@ -107,6 +109,14 @@ c10::DataPtr with_huge_pages(size_t bytes) {
   }
 #endif
   return memory;
+}
+
+bool is_plain_on_cpu(const Tensor& x) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet kUsual({DispatchKey::CPU, DispatchKey::AutogradCPU,
+                                        DispatchKey::ADInplaceOrView, DispatchKey::AutocastCPU});
+  return kUsual.has_all(x.key_set()) && !is_opaque(x) && !is_watched() && !is_in_transform() &&
+         !c10::impl::tls_is_dispatch_key_included(DispatchKey::Tracer);
 }
 
 Tensor new_recycled(const Tensor& like, SymIntArrayRef shape) {

@@ -162,9 +162,9 @@ void check_matches(std::string_view op, std::string_view name, const Tensor& ten
 Tensor new_rows(const Tensor& like, SymIntArrayRef leading, std::optional<at::ScalarType> dtype) {
   const SymShape shape = concat(leading, like.sym_sizes().slice(1));
   // The system gives such a block fresh pages each time, and huge ones take less time.
-  constexpr int64_t kLarge = int64_t{1} << 24;
+  constexpr int64_t kLargeBytes = int64_t{32} << 20;
   if (!is_opaque(like) && dtype.value_or(like.scalar_type()) == like.scalar_type() &&
-      product(shape) > kLarge) {
+      product(shape) > kLargeBytes / like.element_size()) {
     return new_recycled(like, shape);
   }
   return at::empty_symint(shape, like.options().dtype(dtype.value_or(like.scalar_type())));

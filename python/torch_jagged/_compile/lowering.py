@@ -45,7 +45,7 @@ from .._tensor.tracing import flatten, lowered
 from .._tensor.warnings import FallbackWarning
 from .generators import default_generators
 from .inductor import with_passes
-from .outputs import Output
+from .outputs import Output, find_originals
 
 _SIZE_VALUES = torch.ops.jagged._size_values.default
 _REGROUPING = ("view", "reshape", "unflatten", "rearrange")
@@ -264,14 +264,12 @@ class _Lowering:
             if not isinstance(fake, Tensor):
                 return Output([add(node)])
             if not isinstance(fake, JaggedTensor):
-                # A write to x[:, 0] could not reach an x that the caller has too.
-                is_copy = any(_C.is_copy_of(fake, x) for x in seen)
-                if is_copy and self.at_break:
+                if self.at_break and any(_C.is_copy_of(fake, x) for x in seen):
                     raise _Unserved("a position of the ragged dim crosses a graph break")
                 marks, places = _C.describe_marks(fake), [add(node)]
                 if marks[0] is not None:
                     places.append(add(self.graph.call_function(flattened_offsets, (node,))))
-                return Output(places, is_copy=is_copy, marks=marks)
+                return Output(places, marks=marks)
             if _C.is_of_a_scope(fake):
                 raise _Unserved("a model keeps a tensor from its scope, as for a hook")
             if self.at_break and (_C.is_undecided(fake) or _C.is_copy(fake)):
@@ -290,6 +288,10 @@ class _Lowering:
 
         with self.graph.inserting_before(end):
             outputs = [lower(node) for node in end.args[0]]  # type: ignore[union-attr]
+        traced = map(_example, end.args[0])  # type: ignore[arg-type]
+        find_originals(
+            list(zip(traced, outputs, strict=True)), list(map(_example, self._placeholders))
+        )
         end.args = (tuple(dense),)
         return outputs
 

@@ -48,7 +48,7 @@ def record(
             given = build(arguments.kind, iter(inputs))
             for table in _tables_in(given):
                 twin.own.add_table(table)
-            results = Results(function(stand_in, *given), given, inputs, twin.originals)
+            results = Results(function(stand_in, *given), inputs, twin.originals)
         if not twin.own.holds() or not watch.holds():
             raise Unrecordable("it changes an argument or the model")
     finally:

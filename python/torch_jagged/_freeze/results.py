@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import SymInt, Tensor, nn
+from torch import SymInt, Tensor
 
 from .. import _C
-from .._compile.outputs import Output
+from .._compile.outputs import Output, find_originals
 from .._compile.recording import Unrecordable
 from .._tensor.internals import is_ragged, user_attributes
-from .._tensor.records import contents_of, is_plain
+from .._tensor.records import is_plain
 from .._tensor.tensor import JaggedTensor
 from .arguments import ATOMS
 
@@ -36,25 +36,18 @@ def _record(kind: Any, items: dict[Any, int] | None, attributes: dict[str, int])
     return make
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor | nn.Module | SymInt):
-        return [value] if isinstance(value, Tensor) else []
-    return [x for part in (contents_of(value) or {}).values() for x in _tensors_in(part)]
-
-
 class Results:
-    def __init__(
-        self, result: Any, given: Any, inputs: list[Tensor], originals: dict[int, Any]
-    ) -> None:
-        """The arguments `given` are made of `inputs`. `originals` are by the ids of their twins."""
+    def __init__(self, result: Any, inputs: list[Tensor], originals: dict[int, Any]) -> None:
+        """The arguments were made of `inputs`. `originals` are by the ids of their twins."""
         self.dense: list[Any] = []  # the graph's outputs
         self._steps: list[Step] = []
         self._places: dict[int, int] = {}
         self._originals = originals
         self._inputs = {id(x): i - len(inputs) for i, x in enumerate(inputs)}
-        self._batches = [x for x in _tensors_in((given, result)) if isinstance(x, JaggedTensor)]
+        self._tensors: list[tuple[Tensor, Output]] = []
         self._add(result)
-        del self._places, self._originals, self._batches
+        find_originals(self._tensors, inputs)
+        del self._places, self._originals, self._tensors
 
     def make(self, dense: list[Any]) -> Any:
         made: list[Any] = []
@@ -82,6 +75,7 @@ class Results:
             return lambda *_: original
         if isinstance(value, Tensor):
             output = self._tensor(value)
+            self._tensors.append((value, output))
             return lambda dense, _: output.make(dense)
         if isinstance(value, SymInt):
             is_size = is_ragged(value)
@@ -109,9 +103,7 @@ class Results:
         if not isinstance(x, JaggedTensor):
             if _C.needs_marks(x):
                 raise Unrecordable("it returns a flattened batch")
-            # A write to x[:, 0] could not reach an x that the caller has too.
-            is_copy = any(_C.is_copy_of(x, batch) for batch in self._batches)
-            return Output([self._output(x)], is_copy=is_copy)
+            return Output([self._output(x)])
         if _C.is_of_a_scope(x) or _C.is_undecided(x) or user_attributes(x):
             raise Unrecordable("it returns a tensor that is not yet a plain batch")
         parts = _C.values_view(x), *_C.structure_tensors(x)

@@ -188,10 +188,14 @@ def test_a_write_to_an_output_reaches_its_source_or_raises():
         lambda x: (x[:, 1:], x[:, ::2], x[:, 0], (x * 2)[:, 0]), backend="aot_eager"
     )
     tail, *copies, own = views(x)
+    for copy in copies:
+        with pytest.raises(RuntimeError, match="cannot write .* result of a compiled function"):
+            copy.zero_()
+        assert copy.eq(1).all()
     assert tail.zero_().values().tolist() == [0] * 3
     for copy in copies:
-        with pytest.raises(RuntimeError, match="result of a compiled function"):
-            copy.zero_()
+        with pytest.raises(RuntimeError, match="the original has changed"):
+            copy.sum()
     assert (own.add_(1).tolist(), x.tolist()) == ([3, 3], [[1, 0], [1, 0, 0]])
 
 

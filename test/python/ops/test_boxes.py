@@ -149,6 +149,13 @@ def test_the_extremes_of_many_pairs(dim, is_transposed):
     check(function, sequences(3, lengths=(1100, 30)), sequences(3, lengths=(1000, 47)), tol=1e-6)
 
 
+def test_distances_in_float32_have_a_gradient_of_zero_at_zero():
+    points = [torch.randint(-3, 4, (n, 3)).float() for n in (37, 150)]  # whose products are exact
+    check(lambda x: torch.cdist(x, x), points, tol=1e-3)
+    points[0][5] = torch.nan
+    check(lambda x: torch.cdist(x, x), points, order=0)
+
+
 def test_the_rows_of_pairs_keep_their_lengths_under_a_minus_one():
     points = torch_jagged.collate([torch.ones(3, 1), torch.ones(6, 1)])
     z = points[:, :, None] * points[:, None]

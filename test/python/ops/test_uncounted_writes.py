@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from oracle import jagged, sequences
+from oracle import check, jagged, sequences
 from torch.profiler import profile
+
+from torch_jagged import batched, freeze
 
 MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
 VIEWS = {
@@ -111,3 +113,63 @@ def test_numpy_and_dlpack_cannot_lose_a_write():
             export(first)
         export(first.clone())
     assert first.clone().numpy().flags.writeable and x.view(-1, 4).numpy().flags.writeable
+
+
+class First(torch.nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x)
+        return hidden, hidden[:, 0], x[:, ::2], super().forward(x * 2)[:, 0]
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("wrap", [freeze, lambda model: torch.compile(model, backend="aot_eager")])
+def test_a_copy_from_a_compiled_graph_is_never_read_stale(wrap, mode):
+    model = wrap(torch.nn.Sequential(torch.nn.Linear(4, 4), First(4, 4)))
+    with mode():
+        for _ in range(3):
+            hidden, first, _, own = model(jagged(sequences(4, dtype=torch.float32)))
+        assert torch.equal(first, hidden[:, 0])
+        by_numpy(hidden.values())()
+        with pytest.raises(RuntimeError, match="the original has changed"):
+            first.sum()
+        assert own.zero_().numpy().flags.writeable
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "first_of", [batched(lambda x: x[:, 0]), torch.vmap(lambda x: x[0])], ids=["batched", "vmap"]
+)
+def test_a_position_that_leaves_a_scope_stays_a_view(first_of, mode):
+    with mode():
+        x = jagged(sequences(4))
+        first = first_of(x)
+        x += 1
+        assert torch.equal(first, x[:, 0])
+        first.zero_()
+        assert x[:, 0].eq(0).all() and x[:, 1].ne(0).all()
+
+
+def test_a_position_of_a_tensor_that_a_scope_made_is_a_view_only_if_that_leaves_too():
+    x = jagged(sequences(4))
+    assert batched(lambda x: (x * 2)[:, 0])(x).numpy().flags.writeable
+    check(with_first_doubled, sequences(4))
+
+
+def with_first_doubled(x):
+    hidden, first = (
+        batched(lambda x: (y := x.sin(), y[:, 0]))(x) if x.is_nested else (y := x.sin(), y[:, 0])
+    )
+    first *= 2
+    return hidden, first
+
+
+def test_a_write_with_gradients_to_a_total_that_a_hook_kept_raises():
+    layer, kept = torch.nn.Linear(4, 4, dtype=torch.float64), []
+    layer.register_forward_hook(lambda _, __, y: kept.append(y.sum(1)))
+    y = batched(layer)(jagged(sequences(4)))
+    for total in (kept[0], kept[0][1]):
+        with pytest.raises(RuntimeError, match="modified inplace"):
+            total *= 2
+    with torch.no_grad():
+        kept[0] *= 2
+    torch.testing.assert_close(kept[0], y.sum(1) * 2)

@@ -10,6 +10,6 @@ extern constinit const SearchKernels kSearchKernels{
     [](const Nearest& problem) {
       problem.width <= kMostTreeDims ? nearest_in_trees(problem) : nearest_in_tiles(problem);
     },
-    farthest, maxsim};
+    farthest, maxsim, take_roots, divide_by_distances};
 
 } // namespace jagged::kernels::cpu::CPU_CAPABILITY

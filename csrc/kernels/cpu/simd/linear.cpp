@@ -160,6 +160,12 @@ class Worker {
       for (int64_t r = 0; r < rows; ++r) {
         request((row + r) * projection.columns + column, projection.out);
       }
+      const auto first = outliers;
+      for (; kInt8 && outliers != outliers_.cend() && outliers->row < starts_[b + 1]; ++outliers) {
+        for (int64_t n = 0; n < kColumns; n += kPanel) {
+          __builtin_prefetch(outliers->weights + column + n);
+        }
+      }
       (is_halved ? multiplier<HalvedWeights>(rows) : multiplier<Format>(rows))(
           inputs_.row(b), weights, groups, ahead, block_);
       const Target target{projection,
@@ -171,9 +177,6 @@ class Worker {
                           rows,
                           column};
       if constexpr (kInt8) {
-        const auto first = outliers;
-        outliers = std::find_if(first, outliers_.cend(),
-                                [&](const Outlier& x) { return x.row >= starts_[b + 1]; });
         dequantise(block_, target, &quantisations_[starts_[b]], {first, outliers}, starts_[b]);
       }
       finish(block_, target);

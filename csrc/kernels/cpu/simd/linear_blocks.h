@@ -58,8 +58,9 @@ struct Columns {
 // Inputs are packed in groups of 16 words, as [group][row][word]. Each of a format's steps takes
 // one group of them, and all its steps take the same group of weights.
 template <class Format, int R>
-void multiply(const int32_t* inputs, Columns weights, int64_t groups, Lookahead ahead,
+void multiply(const int32_t* inputs, Columns weights, int64_t groups, const Lookahead& given,
               Block& block) {
+  Lookahead ahead{given.next, given.pairs, given.stride};
   std::array<Words, size_t{2} * R> sums;
   unroll<2 * R>([&](auto i) C10_ALWAYS_INLINE_ATTRIBUTE { sums[i] = Words(0); });
   for (; groups > 0; weights.first += kGroup) {
@@ -89,8 +90,9 @@ void multiply(const int32_t* inputs, Columns weights, int64_t groups, Lookahead 
 // A run of words is summed in 16 bits first. Its weights take the registers, so the block's sums
 // stay in memory.
 template <SumsInRuns Format, int R>
-void multiply_in_runs(const int32_t* inputs, Columns weights, int64_t groups, Lookahead ahead,
-                      Block& block) {
+void multiply_in_runs(const int32_t* inputs, Columns weights, int64_t groups,
+                      const Lookahead& given, Block& block) {
+  Lookahead ahead{given.next, given.pairs, given.stride};
   std::fill_n(block.words.begin(), R * kColumns, 0);
   for (; groups > 0; --groups, weights.first += kGroup, inputs += kRows * kPanel) {
     ahead.request();

@@ -37,7 +37,6 @@ inline void dequantise(Block& block, const Target& target, const Quantisation* q
     }
     for (const Outlier& outlier : outliers) {
       int32_t* const sum = sums + (outlier.row - first) * kColumns;
-      __builtin_prefetch(outlier.weights + column + kPanelPair);
       as_words(at::vec::fmadd(Floats(outlier.value), fetch(outlier.weights + column),
                               as_floats(Words::loadu(sum))))
           .store(sum);

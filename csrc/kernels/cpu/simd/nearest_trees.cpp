@@ -61,19 +61,25 @@ class Forest {
     std::mutex mutex;
     whole.run([&] {
       std::vector<Node> own;
+      Spare spare;
       whole.drain([&](int64_t i) {
         read(sets, i, width);
-        build(roots[i], roots[i].size > kPart ? &own : nullptr);
+        build(roots[i], roots[i].size > kPart ? &own : nullptr, spare);
       });
       const std::scoped_lock lock(mutex);
       later.insert(later.end(), own.begin(), own.end());
     });
     std::ranges::for_each(later, [&](const Node& node) { parts.add(node.size * kCostOfPoint); });
-    parts.run([&] { parts.drain([&](int64_t i) { build(later[i], nullptr); }); });
+    parts.run([&] {
+      Spare spare;
+      parts.drain([&](int64_t i) { build(later[i], nullptr, spare); });
+    });
   }
 
  private:
   static constexpr int64_t kPart = 16384, kCostOfPoint = 2048;
+
+  using Spare = std::vector<Point<A, D>>;
 
   void read(const Sets& sets, int64_t i, int64_t width) {
     Node& root = roots[i];
@@ -87,7 +93,7 @@ class Forest {
   }
 
   // With `later`, it leaves the nodes below some size for other threads.
-  void build(const Node& node, std::vector<Node>* later) {
+  void build(const Node& node, std::vector<Node>* later, Spare& spare) {
     if (node.size == 0) {
       return;
     }
@@ -112,13 +118,14 @@ class Forest {
       dim = box.high[d] - box.low[d] > box.high[dim] - box.low[dim] ? d : dim;
     }
     const auto [first, second] = node.halves();
-    split(own, first.size, dim);
-    build(first, later);
-    build(second, later);
+    spare.resize(std::max(spare.size(), own.size()));
+    split(own, first.size, dim, spare.data());
+    build(first, later, spare);
+    build(second, later, spare);
   }
 
   // std::nth_element, whose first steps here have no branch to mispredict.
-  static void split(std::span<Point<A, D>> all, int64_t count, int dim) {
+  static void split(std::span<Point<A, D>> all, int64_t count, int dim, Point<A, D>* spare) {
     const auto is_before = [dim](const Point<A, D>& a, const Point<A, D>& b) -> bool {
       return (a.at[dim] < b.at[dim]) | ((a.at[dim] == b.at[dim]) & (a.index < b.index));
     };
@@ -127,12 +134,20 @@ class Forest {
       const Point<A, D> pivot = std::max(
           std::min(three[0], three[1], is_before),
           std::min(std::max(three[0], three[1], is_before), three[2], is_before), is_before);
-      int64_t before = 0;
-      for (Point<A, D>& place : all) {
-        const Point<A, D> point = std::exchange(place, all[before]);
-        all[before] = point;
-        before += is_before(point, pivot) ? 1 : 0;
+      // No step reads what an earlier one wrote, so none waits for it.
+      const A limit = pivot.at[dim];
+      int64_t before = 0, after = 0;
+      for (const Point<A, D>& place : all) {
+        const A at = place.at[dim];
+        // As bytes it moves in one piece. A read of several fresh writes would stall.
+        const auto point = std::bit_cast<std::array<std::byte, sizeof(place)>>(place);
+        const bool goes_first = (at < limit) | ((at == limit) & (place.index < pivot.index));
+        std::memcpy(&all[before], &point, sizeof(point));
+        std::memcpy(&spare[after], &point, sizeof(point));
+        before += static_cast<int64_t>(goes_first);
+        after += static_cast<int64_t>(!goes_first);
       }
+      std::copy_n(spare, after, all.begin() + before);
       all = before > count ? all.first(before) : all.subspan(before);
       count -= before > count ? 0 : before;
     }

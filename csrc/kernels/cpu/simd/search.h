@@ -16,6 +16,9 @@ void nearest_in_trees(const Nearest&);
 void nearest_in_tiles(const Nearest&);
 void farthest(const Farthest&);
 void maxsim(const MaxSim&);
+void take_roots(int64_t count, float* squares);
+void divide_by_distances(int64_t count, const float* gradients, const float* distances,
+                         float* ratios);
 
 template <class Body>
 void with_real_type(DType dtype, const Body& body) {

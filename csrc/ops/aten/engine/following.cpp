@@ -140,6 +140,15 @@ bool may_differ(Origin& origin, const Tensor& x, Reading reading) {
   return reading == Reading::All || !has_matching_part(origin, x);
 }
 
+// To compare on a device would be to wait for it, so there the version must do.
+bool has_other_root(const Origin& origin, Reading reading) {
+  if (!origin.root_at_first.defined()) {
+    return has_new_version(origin);
+  }
+  const Unseen unseen;
+  return reading != Reading::Nothing && !have_same_elements(origin.root_at_first, origin.root);
+}
+
 // Gives the copy what its selector now takes from the root.
 void refresh(const Origin& origin, const Tensor& x, bool with_history) {
   const Enter in_rule(nullptr, true);
@@ -194,6 +203,9 @@ void bring_up_to_date(const Tensor& x, Reading reading) {
   const bool needs_history = needs_new_history(*origin, x);
   const bool misses_history = needs_history && !origin->has_own_elements();
   require_readable(*origin, !misses_history || !at::GradMode::is_enabled());
+  if (origin->is_fixed) {
+    return require_readable(*origin, !needs_history && !has_other_root(*origin, reading));
+  }
   if (origin->path->select && may_differ(*origin, x, reading)) {
     origin->has_changed = true;
     refresh(*origin, x, needs_history && !misses_history);
@@ -235,6 +247,20 @@ void follow(const Tensor& copy, const Tensor& x, Selector select) {
     origin->root_at_first = all.variable_data().clone();
   }
   set_origin(copy, std::move(origin));
+}
+
+Tensor unless_changed(const Tensor& copy, const Tensor& x, const char* made_by) {
+  const Unseen unseen;
+  auto origin = std::make_shared<Origin>(copy, std::make_shared<Path>(nullptr, nullptr, nullptr));
+  origin->read_only_maker = made_by;
+  origin->is_fixed = true;
+  origin->root = x;
+  origin->matches_root();
+  if (x.is_cpu() && !is_opaque(x) && !is_wrapper(x)) {
+    origin->root_at_first = x.variable_data().clone();
+  }
+  set_origin(copy, std::move(origin));
+  return copy;
 }
 
 void follow_marks(const Tensor& copy, const Tensor& alias, const OriginPtr& origin_of_alias) {

@@ -18,6 +18,8 @@ void note_as_fresh(const Tensor& copy, const Tensor& x);
 
 // Gives a read-only copy that lacks its original one: x. `select` repeats the user's call on x.
 void follow(const Tensor& copy, const Tensor& x, Selector select);
+// For a read-only copy that nothing can make again: it raises on a read once x has changed.
+Tensor unless_changed(const Tensor& copy, const Tensor& x, const char* made_by);
 // If the copy follows `alias`, which is a dense copy without its marks, it follows that copy.
 void follow_marks(const Tensor& copy, const Tensor& alias, const OriginPtr& origin_of_alias);
 

@@ -50,6 +50,7 @@ struct Origin {
   // The root's first elements, where they are quicker to compare than the copy's.
   Tensor root_at_first;
   std::atomic<bool> has_changed = false;
+  bool is_fixed = false; // It has no selector, and so cannot take a change.
   // For each element of the copy, its number in the root. It is made once the reads of small parts
   // have cost as much as that does.
   Lazy<Tensor> places;

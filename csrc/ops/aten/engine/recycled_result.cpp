@@ -28,18 +28,12 @@ const OperatorHandle* out_form_of(const OperatorHandle& op) {
   return found == forms.end() ? nullptr : &found->second;
 }
 
-bool is_plain(const Tensor& x) {
-  const c10::DispatchKeySet usual{DispatchKey::CPU, DispatchKey::AutogradCPU,
-                                  DispatchKey::ADInplaceOrView, DispatchKey::AutocastCPU};
-  return usual.has_all(x.key_set()) && !is_opaque(x);
-}
-
 // The operand that has the result's shape, if the result is large and would be contiguous.
 Tensor model_of_result(const Call& call) {
   const Tensor* largest = nullptr;
   bool fits = true;
   call.for_each_tensor([&](const Tensor& x) {
-    fits = fits && is_plain(x);
+    fits = fits && is_plain_on_cpu(x);
     largest = fits && (largest == nullptr || x.numel() > largest->numel()) ? &x : largest;
   });
   if (!fits || largest == nullptr || largest->nbytes() < kLeastRecycledBytes) {
@@ -57,10 +51,8 @@ Tensor model_of_result(const Call& call) {
 Results finish_recycling(Call& call) {
   const Tensor model = at::GradMode::is_enabled() ? Tensor() : model_of_result(call);
   const OperatorHandle* form = model.defined() ? out_form_of(call.op()) : nullptr;
-  // Whatever watches the ops expects those that the user wrote.
-  if (form == nullptr || is_watched() || is_in_transform() ||
-      c10::impl::tls_is_dispatch_key_included(DispatchKey::Tracer) ||
-      at::autocast::is_autocast_enabled(at::kCPU)) {
+  // Autocast passes over an out= form.
+  if (form == nullptr || at::autocast::is_autocast_enabled(at::kCPU)) {
     return call.finish();
   }
   Call for_dtype = call;

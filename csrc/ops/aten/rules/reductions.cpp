@@ -7,6 +7,7 @@
 #include "ops/aten/helpers/broadcast.h"
 #include "ops/aten/helpers/reducers.h"
 #include "ops/aten/lists/rules.h"
+#include "ops/jagged/reduce.h"
 
 #include <ATen/WrapDimUtilsMulti.h>
 
@@ -148,21 +149,38 @@ Results pick(Call& call) {
   return reduce<kReducer, kOptions...>(call);
 }
 
+// Large matrices get a call each, which costs less than to transpose them all.
+Tensor positions_in_pairs(const Tensor& pairs, int64_t dim, End end) {
+  constexpr int64_t kLarge = int64_t{1} << 16;
+  const Structure& structure = structure_of(pairs);
+  if (dim != structure.dim || !pairs.is_cpu() || pairs.numel() < kLarge * pairs.size(0) ||
+      structure.along(dim)->facts().shortest == 0) {
+    return end == End::Largest ? pairs.argmax(dim) : pairs.argmin(dim);
+  }
+  std::vector<Tensor> each;
+  for (const Tensor& matrix : pairs.unbind()) {
+    const Tensor rows = move_dim(matrix, dim - 1, 0);
+    const Tensor whole = at::tensor({int64_t{0}, rows.size(0)});
+    each.push_back(
+        (end == End::Largest ? prim::argmax : prim::argmin)(rows, whole, std::nullopt)[0]);
+  }
+  return wrap({at::cat(each), {structure.box->side(1)}});
+}
+
 // max and min with a dim. In a large matrix of pairs, the values are read where they lie, so that
-// their gradient needs no transposing.
+// neither they nor their gradient need transposing.
 template <End kEnd>
 Results extreme(Call& call) {
   constexpr int64_t kLarge = int64_t{1} << 20;
   const Tensor self = call.tensor();
   if (call.find("dim") == nullptr || !is_jagged(self) || self.dim() != 3 ||
-      !records_gradient(self) || !position_of(self).is_first() || !structure_of(self).box ||
+      !self.is_floating_point() || !position_of(self).is_first() || !structure_of(self).box ||
       call.dim(3) == 0 || is_wrapper(impl_of(self).values()) || is_opaque(impl_of(self).values()) ||
       self.numel() < kLarge) {
     return pick<reducers::extreme_with_index, kEnd>(call);
   }
   const int64_t dim = call.dim(3);
-  const Tensor positions =
-      kEnd == End::Largest ? self.detach().argmax(dim) : self.detach().argmin(dim);
+  const Tensor positions = positions_in_pairs(self.detach(), dim, kEnd);
   const Jagged x = unwrap(self), own = unwrap(positions);
   const Raggedness& lines = own.raggedness();
   const Tensor widths = lines.spread(x.structure.box->side(1)->lengths());
