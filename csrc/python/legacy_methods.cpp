@@ -43,6 +43,7 @@ struct LegacyMethod {
 };
 LegacyMethod new_method, new_tensor_method, instance_check;
 LegacyMethod storage_method, pointer_method, numpy_method, dlpack, versioned_dlpack;
+LegacyMethod apply_method, map_method, map2_method;
 void (*memory_hook)(const Tensor&) = nullptr;
 
 template <LegacyMethod& kMethod>
@@ -91,6 +92,38 @@ PyObject* to_numpy(PyObject* self, PyObject* args, PyObject* kwargs) {
   END_HANDLE_TH_ERRORS
 }
 
+// apply_, map_ and map2_ call Python on the elements where they lie.
+PyObject* written_through_clone(PyObject* self, c10::function_ref<PyObject*(PyObject*)> write) {
+  if (!stands_for_view(self) || is_jagged(THPVariable_Unpack(self))) {
+    return write(self);
+  }
+  const py::object clone = py::handle(self).attr("clone")();
+  if (!py::reinterpret_steal<py::object>(write(clone.ptr()))) {
+    return nullptr;
+  }
+  return py::handle(self).attr("copy_")(clone).release().ptr();
+}
+
+PyObject* apply_to_each(PyObject* self, PyObject* function) {
+  HANDLE_TH_ERRORS
+  return written_through_clone(self,
+                               [&](PyObject* x) { return apply_method.original(x, function); });
+  END_HANDLE_TH_ERRORS
+}
+
+template <LegacyMethod& kMethod>
+PyObject* map_each(PyObject* self, PyObject* args, PyObject* kwargs) {
+  HANDLE_TH_ERRORS
+  for (const py::handle& other : py::reinterpret_borrow<py::tuple>(args)) {
+    if (stands_for_view(other.ptr())) {
+      memory_hook(THPVariable_Unpack(other.ptr()));
+    }
+  }
+  return written_through_clone(
+      self, [&](PyObject* x) { return call_original<kMethod>(x, args, kwargs); });
+  END_HANDLE_TH_ERRORS
+}
+
 template <LegacyMethod& kMethod>
 PyObject* to_dlpack(PyObject* module, PyObject* args, PyObject* kwargs) {
   HANDLE_TH_ERRORS
@@ -127,6 +160,9 @@ void unmark_for_legacy_methods(void (*before_memory)(const Tensor&)) {
     storage_method.replace(tensor, "untyped_storage", give_memory<storage_method>);
     pointer_method.replace(tensor, "data_ptr", give_memory<pointer_method>);
     numpy_method.replace(tensor, "numpy", to_numpy);
+    apply_method.replace(tensor, "apply_", apply_to_each);
+    map_method.replace(tensor, "map_", map_each<map_method>);
+    map2_method.replace(tensor, "map2_", map_each<map2_method>);
     dlpack.replace(torch.attr("_C"), "_to_dlpack", to_dlpack<dlpack>);
     versioned_dlpack.replace(torch.attr("_C"), "_to_dlpack_versioned", to_dlpack<versioned_dlpack>);
   }

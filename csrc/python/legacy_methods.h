@@ -1,7 +1,7 @@
 // Three of torch's built-in methods take a tensor's highest dispatch key for its device, and have
 // no hook: new, new_tensor, and isinstance with a type such as torch.FloatTensor. Others get at a
 // tensor's memory without an op: untyped_storage, for pickle, deepcopy and torch.compile, and
-// data_ptr, numpy and DLPack.
+// data_ptr, apply_, map_, map2_, numpy and DLPack.
 #pragma once
 
 #include "core/torch.h"

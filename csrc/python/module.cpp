@@ -214,7 +214,7 @@ void mark_as_scaled(const Tensor& x) {
   set_marks(x, std::move(marks));
 }
 
-Tensor as_fixed_copy(const Tensor& x, const OptionalTensor& original) {
+Tensor fix_copy(const Tensor& x, const OptionalTensor& original) {
   constexpr const char* kMaker = "a compiled function";
   return original ? unless_changed(x, *original, kMaker) : read_only(x, kMaker);
 }
@@ -392,7 +392,7 @@ PYBIND11_MODULE(_C, m) {
   define(m, "flattened_offsets", flattened_offsets);
   define(m, "mark_as_flattened", mark_as_flattened);
   define(m, "mark_as_scaled", mark_as_scaled);
-  define(m, "as_fixed_copy", as_fixed_copy);
+  define(m, "fix_copy", fix_copy);
   define(m, "follow", follow_dense);
   define(m, "mark_as_slice", mark_as_slice);
   define(m, "with_batch_first", with_batch_first);

@@ -1,5 +1,6 @@
 #include "python/subscripts.h"
 
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include "core/tensor/wrap.h"
 
@@ -28,7 +29,31 @@ bool is_ragged_part(PyObject* index) {
                    is_jagged(THPVariable_Unpack(index)) && THPVariable_Unpack(index).dim() == 0;
 }
 
+// The dim in which an index such as [:, 0] has its one integer, or -1 for any other index.
+Py_ssize_t selected_dim(PyObject* index) {
+  Py_ssize_t dim = -1;
+  for (Py_ssize_t i = 0; PyTuple_CheckExact(index) && i < PyTuple_GET_SIZE(index); ++i) {
+    PyObject* part = PyTuple_GET_ITEM(index, i);
+    const auto* slice = reinterpret_cast<PySliceObject*>(part);
+    if (PyLong_CheckExact(part) && dim == -1) {
+      dim = i;
+    } else if (!PySlice_Check(part) || slice->start != Py_None || slice->stop != Py_None ||
+               slice->step != Py_None) {
+      return -1;
+    }
+  }
+  return dim;
+}
+
 PyObject* subscript(PyObject* self, PyObject* index) {
+  // torch would make a view for each colon. A copy of x itself can tell more easily that it is up
+  // to date; see ops/aten/engine/origin.h.
+  if (const Tensor& x = THPVariable_Unpack(self); is_jagged(x) && Scope::current() == nullptr) {
+    if (const Py_ssize_t dim = selected_dim(index);
+        dim > 0 && PyTuple_GET_SIZE(index) <= x.dim() && !at::impl::torch_function_mode_enabled()) {
+      return PyObject_CallMethod(self, "select", "nO", dim, PyTuple_GET_ITEM(index, dim));
+    }
+  }
   bool is_ragged = is_ragged_part(index);
   for (Py_ssize_t i = 0; PyTuple_CheckExact(index) && i < PyTuple_GET_SIZE(index); ++i) {
     is_ragged = is_ragged || is_ragged_part(PyTuple_GET_ITEM(index, i));

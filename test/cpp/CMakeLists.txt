@@ -10,7 +10,7 @@ target_link_libraries(kernel_cases PUBLIC GTest::gtest_main torch::cpu)
 
 add_library(cpu_cases OBJECT on_cpu.cpp linear_test.cpp team_test.cpp)
 target_compile_options(cpu_cases PRIVATE -O1)
-target_link_libraries(cpu_cases PRIVATE GTest::gtest_main)
+target_link_libraries(cpu_cases PRIVATE GTest::gtest_main torch::headers)
 
 add_executable(kernel_tests $<TARGET_OBJECTS:cpu_cases> ${jagged_kernels_OBJECTS})
 target_link_libraries(kernel_tests PRIVATE kernel_cases)

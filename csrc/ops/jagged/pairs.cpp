@@ -1,5 +1,6 @@
 #include "ops/jagged/pairs.h"
 
+#include "core/layout/host_vector.h"
 #include "core/layout/required_ops.h"
 #include "core/tensor/wrap.h"
 #include "kernels/cpu/search.h"
@@ -23,6 +24,26 @@ bool fits_kernel(In x) {
          !may_be_differentiated(x);
 }
 
+// Far from the origin the product loses digits. The dense op spares small clouds that.
+void redo_small_pairs(const Tensor& squares, In a, In b, const Sequences& down,
+                      const Sequences& across) {
+  std::vector<int64_t> cells, left, right;
+  for (int64_t i = 0, first = 0; i < down.count(); ++i) {
+    const int64_t rows = down.length(i), columns = across.length(i);
+    for (int64_t k = 0; std::max(rows, columns) <= kFewPoints && k < rows * columns; ++k) {
+      cells.push_back(first + k);
+      left.push_back(down.host()[i] + k / columns);
+      right.push_back(across.host()[i] + k % columns);
+    }
+    first += rows * columns;
+  }
+  if (!cells.empty()) {
+    const auto index = [&](at::IntArrayRef places) { return host_vector(places).to(a.device()); };
+    const Tensor gaps = a.index_select(0, index(left)).sub_(b.index_select(0, index(right)));
+    squares.index_copy_(1, index(cells), gaps.square_().sum(-1).t());
+  }
+}
+
 // One product gives |a|^2 - 2 a.b + |b|^2.
 Tensor pair_distances(const Backend& backend, In a, In b, In a_offsets, In b_offsets,
                       SymInt cells) {
@@ -36,6 +57,9 @@ Tensor pair_distances(const Backend& backend, In a, In b, In a_offsets, In b_off
   const c10::impl::ExcludeDispatchKeyGuard keeps_dtype(c10::autocast_dispatch_keyset);
   Tensor squares = prim::pair_matmul(cast(left, a.scalar_type()), cast(right, a.scalar_type()),
                                      a_offsets, b_offsets, std::move(cells));
+  if (!is_opaque(squares)) {
+    redo_small_pairs(squares, a, b, down, across);
+  }
   if (!fits_kernel(squares)) {
     return squares.clamp_min_(0).sqrt_();
   }

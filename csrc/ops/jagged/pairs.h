@@ -4,6 +4,10 @@
 #include "core/op_handle.h"
 
 namespace jagged {
+
+// Up to this many points on both sides, torch's cdist takes differences in place of a product.
+constexpr int64_t kFewPoints = 25;
+
 namespace prim {
 
 // Like pair_matmul, but it gives Euclidean distances.

@@ -33,7 +33,8 @@ def calls(node: Any, *names: str) -> bool:
 
 
 def name_of(op: Any) -> str:
-    return str(op.overloadpacket.__name__)
+    """Our own ops have their namespace in front, since some share a name with ATen's."""
+    return str(op._schema.name if op.namespace == "jagged" else op.overloadpacket.__name__)
 
 
 def full_name_of(op: Any) -> tuple[str, str]:

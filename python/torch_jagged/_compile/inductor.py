@@ -20,7 +20,7 @@ def with_passes() -> contextlib.AbstractContextManager[Any]:
 
     class FuseProducts(CustomGraphPass):
         def __call__(self, graph: fx.Graph) -> None:
-            if any(nodes_of(graph, "_linear", "_packed_linear")):
+            if any(nodes_of(graph, "jagged::_linear", "jagged::_packed_linear")):
                 passes.fuse_products(graph)
 
         def uuid(self) -> Any:

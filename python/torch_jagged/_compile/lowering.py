@@ -45,7 +45,7 @@ from .._tensor.tracing import flatten, lowered
 from .._tensor.warnings import FallbackWarning
 from .generators import default_generators
 from .inductor import with_passes
-from .outputs import Output, find_originals
+from .outputs import Output, find_originals, fix_copies
 
 _SIZE_VALUES = torch.ops.jagged._size_values.default
 _REGROUPING = ("view", "reshape", "unflatten", "rearrange")
@@ -284,7 +284,7 @@ class _Lowering:
                 else add(self.graph.call_function(operator.getitem, (parts, i)))
                 for i, vector in enumerate([None, *vectors])
             ]
-            return Output(places, form, _C.is_copy(fake))
+            return Output(places, form)
 
         with self.graph.inserting_before(end):
             outputs = [lower(node) for node in end.args[0]]  # type: ignore[union-attr]
@@ -335,7 +335,9 @@ class _Lowering:
             for i, part, dim in self.inputs
         ]
         dense = (*compiled(*inputs), *inputs)
-        return tuple(output.make(dense) for output in self.outputs)
+        results = tuple(output.make(dense) for output in self.outputs)
+        fix_copies(self.outputs, results, dense)
+        return results
 
 
 def _keep_symbol(context: Any, length: Any) -> None:

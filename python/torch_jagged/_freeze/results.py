@@ -9,7 +9,7 @@ import torch
 from torch import SymInt, Tensor
 
 from .. import _C
-from .._compile.outputs import Output, find_originals
+from .._compile.outputs import Output, find_originals, fix_copies
 from .._compile.recording import Unrecordable
 from .._tensor.internals import is_ragged, user_attributes
 from .._tensor.records import is_plain
@@ -47,12 +47,17 @@ class Results:
         self._tensors: list[tuple[Tensor, Output]] = []
         self._add(result)
         find_originals(self._tensors, inputs)
+        has_copies = any(output.is_copy for _, output in self._tensors)
+        self._outputs = [output for _, output in self._tensors if has_copies]
+        self._tensor_steps = [self._places[id(x)] for x, _ in self._tensors]
         del self._places, self._originals, self._tensors
 
     def make(self, dense: list[Any]) -> Any:
         made: list[Any] = []
         for step in self._steps:
             made.append(step(dense, made))
+        if self._outputs:
+            fix_copies(self._outputs, [made[step] for step in self._tensor_steps], dense)
         return made[-1]
 
     def _add(self, value: Any) -> int:
@@ -107,4 +112,4 @@ class Results:
         if _C.is_of_a_scope(x) or _C.is_undecided(x) or user_attributes(x):
             raise Unrecordable("it returns a tensor that is not yet a plain batch")
         parts = _C.values_view(x), *_C.structure_tensors(x)
-        return Output(list(map(self._output, parts)), _C.form_of(x), _C.is_copy(x))
+        return Output(list(map(self._output, parts)), _C.form_of(x))

@@ -307,3 +307,11 @@ def test_input_of_any_strides():
     model, plain = pair(lambda m, x: m.a(x) + x)
     for x in (torch.randn(16, 3, 2).permute(2, 1, 0), torch.randn(16).expand(2, 3, 16)):
         assert_close(model(x), plain(x))
+
+
+def test_a_primitive_is_not_taken_for_atens_op_of_its_name(captures):
+    frozen, plain = pair(lambda m, x: F.group_norm(m.a(x).mT, 2))
+    x = jagged(sequences(16, dtype=torch.float32))
+    for _ in range(2):
+        torch.testing.assert_close(frozen(x).unbind(), plain(x).unbind(), rtol=1e-4, atol=1e-4)
+    assert captures == [True]

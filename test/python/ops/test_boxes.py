@@ -156,6 +156,17 @@ def test_distances_in_float32_have_a_gradient_of_zero_at_zero():
     check(lambda x: torch.cdist(x, x), points, order=0)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("other", [lambda x: x, lambda _: torch.full((4, 3), 1000.5)])
+def test_a_small_cloud_keeps_its_exact_distances_beside_a_large_one(other, is_compiled):
+    def distances(x):
+        return torch.cdist(x, other(x))
+
+    far = torch.rand(10, 3) + 1000
+    function = torch.compile(distances, backend="aot_eager") if is_compiled else distances
+    torch.testing.assert_close(function(jagged([torch.rand(50, 3), far]))[1], distances(far))
+
+
 def test_the_rows_of_pairs_keep_their_lengths_under_a_minus_one():
     points = torch_jagged.collate([torch.ones(3, 1), torch.ones(6, 1)])
     z = points[:, :, None] * points[:, None]

@@ -173,3 +173,51 @@ def test_a_write_with_gradients_to_a_total_that_a_hook_kept_raises():
     with torch.no_grad():
         kept[0] *= 2
     torch.testing.assert_close(kept[0], y.sum(1) * 2)
+
+
+@pytest.mark.parametrize(
+    "detached", [batched(lambda h: h[:, 0].detach()), lambda h: h[:, ::2].detach()[:, 0]]
+)
+def test_a_detached_copy_takes_a_change_but_not_its_gradient(detached):
+    x = jagged(sequences(4)).requires_grad_()
+    hidden = x * 1
+    first = detached(hidden)
+    hidden.mul_(2)
+    assert torch.equal(first, hidden[:, 0]) and not (first * 1).requires_grad
+
+
+def test_python_functions_on_elements_reach_the_original():
+    x = jagged(sequences(4)).zero_()
+    first, second = x[:, 0], x[:, 1]
+    x += 1
+    first.apply_(lambda a: a + 1).map_(second, lambda a, b: a + b)
+    first.map2_(second, second, lambda a, b, c: a + b + c)
+    assert x[:, 0].eq(5).all() and x[:, 1].eq(1).all()
+
+
+def test_compiled_copies_of_one_hidden_tensor_lose_no_write():
+    x = jagged(sequences(4))
+    first, _ = torch.compile(lambda x: ((y := x * 2)[:, 0], y[:, 0, :2]), backend="aot_eager")(x)
+    with pytest.raises(RuntimeError, match="result of a compiled function"):
+        first.zero_()
+
+
+def test_a_nan_in_a_strided_original_is_no_change():
+    x = jagged(sequences(4))
+    x[1][1, 1] = torch.nan
+    first = torch.compile(lambda x: x[:, 0], backend="aot_eager")(x[..., :2])
+    assert torch.equal(first, x[:, 0, :2])
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("wrap", [lambda model: model, freeze])
+def test_a_copy_of_an_untouched_tensor_is_compared_at_most_once(wrap, mode):
+    model = wrap(torch.nn.Sequential(torch.nn.Linear(4, 4), First(4, 4)))
+    with mode():
+        for _ in range(2):
+            hidden, first, *_ = model(jagged(sequences(4, dtype=torch.float32)))
+        first.sum()
+        with profile() as seen:
+            first.sum()
+    assert not {"aten::index_select", "aten::equal"} & {event.name for event in seen.events()}
+    assert torch.equal(first, hidden[:, 0])

@@ -49,15 +49,17 @@ bool needs_new_history(const Origin& origin, const Tensor& x) {
   return !is_parameter && may_be_differentiated(origin.root) && !base.is_same(base_of(x));
 }
 
-// Whether NaN and the sign of a zero count depends on the layout. Either way, true can be trusted.
+// It compares the bits where it can, and in any case takes NaN for equal to NaN.
 bool have_same_elements(const Tensor& a, const Tensor& b) {
   const auto is_plain = [](const Tensor& x) {
     return x.is_cpu() && !is_wrapper(x) && !x.key_set().has(c10::DispatchKey::Python) &&
            x.is_non_overlapping_and_dense() && !x.is_conj() && !x.is_neg();
   };
-  if (!is_plain(a) || !is_plain(b) || a.dtype() != b.dtype() || a.sizes() != b.sizes() ||
-      a.strides() != b.strides()) {
-    return a.equal(b);
+  if (a.dtype() != b.dtype() || a.sizes() != b.sizes()) {
+    return false;
+  }
+  if (!is_plain(a) || !is_plain(b) || a.strides() != b.strides()) {
+    return a.equal(b) || innermost(a.eq(b) | (a.ne(a) & b.ne(b))).all().item<bool>();
   }
   return a.numel() == 0 || std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
 }
@@ -117,6 +119,10 @@ bool has_matching_part(Origin& origin, const Tensor& x) {
   return true;
 }
 
+bool is_untouched(const Origin& origin) {
+  return origin.root_uses != kOpenToOthers && origin.root_uses == uses_of(origin.root);
+}
+
 bool may_differ(Origin& origin, const Tensor& x, Reading reading) {
   const Tensor& memory = origin.contents.values;
   if (is_opaque(memory)) {
@@ -129,8 +135,7 @@ bool may_differ(Origin& origin, const Tensor& x, Reading reading) {
   if (has_new_version(origin) || is_replaced(origin.root)) {
     return true;
   }
-  if (is_wrapper(memory) || reading == Reading::Nothing ||
-      (origin.root_uses != kOpenToOthers && origin.root_uses == uses_of(origin.root))) {
+  if (is_wrapper(memory) || reading == Reading::Nothing || is_untouched(origin)) {
     return false;
   }
   if (origin.root_at_first.defined() && !origin.has_changed) {
@@ -141,12 +146,19 @@ bool may_differ(Origin& origin, const Tensor& x, Reading reading) {
 }
 
 // To compare on a device would be to wait for it, so there the version must do.
-bool has_other_root(const Origin& origin, Reading reading) {
+bool has_other_root(Origin& origin, Reading reading) {
   if (!origin.root_at_first.defined()) {
     return has_new_version(origin);
   }
+  if (reading == Reading::Nothing || is_untouched(origin)) {
+    return false;
+  }
   const Unseen unseen;
-  return reading != Reading::Nothing && !have_same_elements(origin.root_at_first, origin.root);
+  if (!have_same_elements(origin.root_at_first, stored_elements(for_reading(origin.root)))) {
+    return true;
+  }
+  origin.matches_root();
+  return false;
 }
 
 // Gives the copy what its selector now takes from the root.
@@ -256,8 +268,8 @@ Tensor unless_changed(const Tensor& copy, const Tensor& x, const char* made_by) 
   origin->is_fixed = true;
   origin->root = x;
   origin->matches_root();
-  if (x.is_cpu() && !is_opaque(x) && !is_wrapper(x)) {
-    origin->root_at_first = x.variable_data().clone();
+  if (const Tensor all = stored_elements(x); all.is_cpu() && !is_opaque(all) && !is_wrapper(all)) {
+    origin->root_at_first = all.variable_data().clone();
   }
   set_origin(copy, std::move(origin));
   return copy;

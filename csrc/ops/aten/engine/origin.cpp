@@ -3,19 +3,15 @@
 namespace jagged {
 
 int64_t uses_of(const Tensor& x) {
-  int64_t uses = 0;
-  size_t references = 0;
-  for (const at::TensorBase* holder = &x; holder != nullptr;
-       holder = holder == &x && x.is_view() ? &x._base() : nullptr) {
-    const Tensor own(*holder);
-    if (!is_jagged(own) || impl_of(own).guess() || !shares_memory(own, x)) {
-      return kOpenToOthers;
-    }
-    uses += impl_of(own).uses();
-    references += impl_of(own).own_references();
+  if (!is_jagged(x) || impl_of(x).guess()) {
+    return kOpenToOthers;
   }
+  // Values that x was made from, and that their maker has dropped.
+  const bool has_own_base = x.is_view() && !x._base().is_nested() && x._base().use_count() == 1 &&
+                            x._base().is_alias_of(x);
+  const size_t own = impl_of(x).own_references() + (has_own_base ? 1 : 0);
   const c10::Storage& memory = storage_beneath(x); // which cannot be resized if it is borrowed
-  return memory.resizable() && memory.use_count() == references ? uses : kOpenToOthers;
+  return memory.resizable() && memory.use_count() == own ? impl_of(x).uses() : kOpenToOthers;
 }
 
 Origin::Origin(const Tensor& copy, std::shared_ptr<Path> made_by)

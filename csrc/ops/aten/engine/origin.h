@@ -28,8 +28,8 @@ struct Path {
 };
 
 // torch counts no write through NumPy, through `data`, by a fused optimiser or in inference mode.
-// But each of them needs the memory. So this counts how often a jagged tensor and its base have
-// given theirs out. If anything else holds that memory, there is no telling.
+// But each of them needs the memory. So this counts how often a jagged tensor has given its
+// memory out. If anything else holds that memory, there is no telling.
 constexpr int64_t kOpenToOthers = -1;
 int64_t uses_of(const Tensor& x);
 

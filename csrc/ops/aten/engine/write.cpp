@@ -181,6 +181,10 @@ Tensor in_place_of_view(const Tensor& copy, const Tensor& x, Selector select, Pu
   auto origin = std::make_shared<Origin>(
       copy, std::make_shared<Path>(std::move(select), outer, outer ? outer->path : nullptr));
   origin->read_only_maker = read_only_maker;
+  if (outer) { // x may have been detached from that copy
+    origin->records_gradients = origin->records_gradients && outer->records_gradients &&
+                                base_of(x).is_same(base_of(outer->whole()));
+  }
   origin->dense = is_jagged(copy) ? Tensor() : copy;
   origin->path->put = std::move(put);
   origin->root = outer ? outer->root : x;

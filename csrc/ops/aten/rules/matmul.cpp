@@ -238,20 +238,26 @@ Results cdist(Call& call) {
           a.sym_size(-1) == b.sym_size(-1),
       "cdist: expected p of 0 or more and points of one regular size, but got p = ", p,
       " and shapes ", a.sym_sizes(), " and ", b.sym_sizes());
-  // As the dense op does: exact differences for few points, and a matrix product for many.
-  const auto many = [](const Tensor& x) {
-    return ragged_at(x, -2) ? structure_of(x).raggedness->opaque() ||
-                                  structure_of(x).along(x.dim() - 2)->longest() > 25
-                            : x.sym_size(-2) > 25;
-  };
-  const int64_t mode = call.get<int64_t>("compute_mode").value_or(0);
-  if (p != 2 || mode == 2 || (mode == 0 && !many(a) && !many(b))) {
-    return at::linalg_vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1);
-  }
   const auto is_cloud = [](const Tensor& x) {
     return ragged_at(x, -2) && structure_of(x).has_one_ragged_dim();
   };
-  if (is_cloud(a) && is_cloud(b) && a.dim() == b.dim()) {
+  // As the dense op does: exact differences for few points, and a matrix product for many. The
+  // primitive chooses for each cloud. Otherwise one small cloud decides for all.
+  const bool are_clouds = is_cloud(a) && is_cloud(b) && a.dim() == b.dim();
+  const auto has_few = [&](const Tensor& x) {
+    if (!ragged_at(x, -2)) {
+      return x.sym_size(-2) <= kFewPoints;
+    }
+    const Raggedness& counts = *structure_of(x).along(x.dim() - 2);
+    return counts.opaque()
+               ? !are_clouds
+               : (are_clouds ? counts.facts().longest : counts.facts().shortest) <= kFewPoints;
+  };
+  const int64_t mode = call.get<int64_t>("compute_mode").value_or(0);
+  if (p != 2 || mode == 2 || (mode == 0 && has_few(a) && has_few(b))) {
+    return at::linalg_vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1);
+  }
+  if (are_clouds) {
     return outer_product(a, b.mT(), prim::pair_distances);
   }
   const Tensor left = a.square().sum(-1, true);

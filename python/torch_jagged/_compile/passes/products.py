@@ -20,7 +20,7 @@ from ..graphs import (
 )
 from .activations import activation_of
 
-_PRODUCT = "_packed_linear"
+_PRODUCT = "jagged::_packed_linear"
 
 
 def _emit_product(before: fx.Node, arguments: dict[str, Any]) -> fx.Node:
@@ -119,7 +119,7 @@ def join_siblings(graph: fx.Graph) -> None:
 def fuse_norms_before(graph: fx.Graph) -> None:
     """Each row is normalised as it is packed or quantised, while it is in the cache."""
     memory = Memory(graph)
-    for norm in nodes_of(graph, "_row_norm"):
+    for norm in nodes_of(graph, "jagged::_row_norm"):
         product = min(norm.users)
         if not calls(product, _PRODUCT) or not memory.is_steady(norm, product):
             continue

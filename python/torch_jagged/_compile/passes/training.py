@@ -24,14 +24,14 @@ def _may_move(memory: Memory, *nodes: fx.Node) -> bool:
 
 def fuse_activations(graph: fx.Graph) -> None:
     memory = Memory(graph)
-    for product in nodes_of(graph, "_linear"):
+    for product in nodes_of(graph, "jagged::_linear"):
         if (found := activation_of(product)) and _may_move(memory, product, *found[1]):
             replace(found[1][-1], result_of(_fused(product, product, found[0], None, False), 0))
         elif (trained := trained_activation_of(product)) and _may_move(memory, *trained.nodes):
             name, result, given, gradient, _ = trained
             forward = _fused(product, product, name, None, True)
             slopes = result_of(forward, 1)
-            if calls(given, "_linear") and len(given.users) == 1:
+            if calls(given, "jagged::_linear") and len(given.users) == 1:
                 backward = result_of(_fused(gradient, given, "none", slopes, False), 0)
             else:
                 backward = emit(gradient, torch.ops.aten.mul.Tensor, given, slopes)

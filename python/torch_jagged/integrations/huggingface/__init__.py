@@ -1,7 +1,7 @@
 """Runs transformers models on real tokens only.
 
 `forward` and `generate` take the place of a model's two methods. Both run the backbone in a scope,
-which gives each sequence its own result. docs/architecture.md says what each file does.
+which gives each sequence its own result.
 """
 
 from typing import Any, TypeVar
