@@ -7,8 +7,10 @@ int64_t uses_of(const Tensor& x) {
     return kOpenToOthers;
   }
   // Values that x was made from, and that their maker has dropped.
-  const bool has_own_base = x.is_view() && !x._base().is_nested() && x._base().use_count() == 1 &&
-                            x._base().is_alias_of(x);
+  const bool has_own_base =
+      x.is_view() && !x._base().is_nested() &&
+      torch::autograd::impl::is_tensor_stealable(static_cast<const Tensor&>(x._base()), 1) &&
+      x._base().is_alias_of(x);
   const size_t own = impl_of(x).own_references() + (has_own_base ? 1 : 0);
   const c10::Storage& memory = storage_beneath(x); // which cannot be resized if it is borrowed
   return memory.resizable() && memory.use_count() == own ? impl_of(x).uses() : kOpenToOthers;
