@@ -99,7 +99,7 @@ class Part:
             self._made[id(x)] = x  # so that its id stays its own
 
     def is_only_holder(self, x: Tensor) -> bool:
-        """Whether no other tensor that the code left has, or stands for a view of, the same memory."""
+        """Whether no other tensor that the code left has the same memory, or is a copy of it."""
         if self._holders is None:
             self._holders = Counter(map(_C.storage_behind, self.resolved.values()))
         return self._holders[_C.storage_behind(x)] == 1

@@ -189,7 +189,7 @@ def test_a_write_to_an_output_reaches_its_source_or_raises():
     )
     tail, *copies, own = views(x)
     for copy in copies:
-        with pytest.raises(RuntimeError, match="cannot write .* result of a compiled function"):
+        with pytest.raises(RuntimeError, match=r"cannot write .* result of a compiled function"):
             copy.zero_()
         assert copy.eq(1).all()
     assert tail.zero_().values().tolist() == [0] * 3

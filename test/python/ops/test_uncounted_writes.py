@@ -82,7 +82,8 @@ def test_a_write_to_a_copy_keeps_an_earlier_write_to_the_original():
     for i in range(len(first)):
         by_numpy(x.values())()
         first[i] += 1
-    assert x[:, 0].eq(41).all() and x[:, 1].eq(40).all()
+    assert x[:, 0].eq(41).all()
+    assert x[:, 1].eq(40).all()
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -112,7 +113,8 @@ def test_numpy_and_dlpack_cannot_lose_a_write():
         with pytest.raises(BufferError, match="Clone it first"):
             export(first)
         export(first.clone())
-    assert first.clone().numpy().flags.writeable and x.view(-1, 4).numpy().flags.writeable
+    assert first.clone().numpy().flags.writeable
+    assert x.view(-1, 4).numpy().flags.writeable
 
 
 class First(torch.nn.Linear):
@@ -146,7 +148,8 @@ def test_a_position_that_leaves_a_scope_stays_a_view(first_of, mode):
         x += 1
         assert torch.equal(first, x[:, 0])
         first.zero_()
-        assert x[:, 0].eq(0).all() and x[:, 1].ne(0).all()
+        assert x[:, 0].eq(0).all()
+        assert x[:, 1].ne(0).all()
 
 
 def test_a_position_of_a_tensor_that_a_scope_made_is_a_view_only_if_that_leaves_too():
@@ -183,7 +186,8 @@ def test_a_detached_copy_takes_a_change_but_not_its_gradient(detached):
     hidden = x * 1
     first = detached(hidden)
     hidden.mul_(2)
-    assert torch.equal(first, hidden[:, 0]) and not (first * 1).requires_grad
+    assert torch.equal(first, hidden[:, 0])
+    assert not (first * 1).requires_grad
 
 
 def test_python_functions_on_elements_reach_the_original():
@@ -192,7 +196,8 @@ def test_python_functions_on_elements_reach_the_original():
     x += 1
     first.apply_(lambda a: a + 1).map_(second, lambda a, b: a + b)
     first.map2_(second, second, lambda a, b, c: a + b + c)
-    assert x[:, 0].eq(5).all() and x[:, 1].eq(1).all()
+    assert x[:, 0].eq(5).all()
+    assert x[:, 1].eq(1).all()
 
 
 def test_compiled_copies_of_one_hidden_tensor_lose_no_write():
