@@ -2,10 +2,10 @@
 
 import argparse
 import dataclasses
-import itertools
 import json
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 import freezing
@@ -21,7 +21,7 @@ import searches
 import torch
 import variants
 from engines import ENGINES
-from harness import NOT_FROZEN, OURS, OURS_EAGER, Result, measure, set_up
+from harness import NOT_FROZEN, OURS, OURS_EAGER, Result, Row, measure, set_up
 from tqdm import tqdm
 
 PEERS = (
@@ -77,48 +77,7 @@ def chart(results: list[Result], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="parts of the names of the rows to run")
-    parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--budget", type=float, default=0.3, help="seconds of timing a row")
-    parser.add_argument("--no-compile", action="store_true", help="leave out what is compiled")
-    parser.add_argument("--out", type=Path, default=Path("build/benchmark"))
-    args = parser.parse_args()
-    set_up(args.seed)
-
-    device = args.device
-    sources = [
-        inference.rows(device),
-        freezing.rows(device),
-        models.rows(not args.no_compile, device),
-        ops.rows(not args.no_compile, device),
-        lists.rows(device),
-        nesting.rows(device),
-        searches.rows(device),
-        gradients.rows(device),
-        variants.rows(device),
-    ]
-    if device.type != "cpu":
-        sources.append(large.rows(device))
-    results, broken = [], []
-    progress = tqdm(itertools.chain(*sources), unit=" rows", disable=None)
-    for row in progress:
-        if args.only and not any(word in row.name for word in args.only):
-            continue
-        progress.set_description(row.name)
-        try:
-            results.append(measure(row, device, args.budget))
-        except Exception:  # the other rows are still worth having
-            broken.append(row.name)
-            progress.write(traceback.format_exc())
-        else:
-            progress.write(f"{row.name:44}{results[-1].lead():8.2f}x the best peer")
-            for name, size in (result := results[-1]).best_sizes.items():
-                progress.write(f"  {name:20}batches of {size:<4}cosine {result.cosines[name]:.5f}")
-
-    args.out.mkdir(parents=True, exist_ok=True)
+def save(results: list[Result], args: argparse.Namespace) -> None:
     setting = {
         "torch": torch.__version__,
         "device": str(args.device),
@@ -129,6 +88,66 @@ def main() -> None:
     report = setting | {"rows": [dataclasses.asdict(result) for result in results]}
     (args.out / "results.json").write_text(json.dumps(report, indent=1))
     (args.out / "table.md").write_text(table(results))
+
+
+def guarded(name: str, rows: Iterator[Row], broken: list[str]) -> Iterator[Row]:
+    """If one file fails to set up a row, the other files still run."""
+    try:
+        yield from rows
+    except Exception:
+        broken.append(f"the rest of {name}.py")
+        traceback.print_exc()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help="parts of the names of the rows to run")
+    parser.add_argument(
+        "--files", nargs="+", help="the files of rows to run, such as ops, in order"
+    )
+    parser.add_argument("--device", type=torch.device, default=torch.device("cpu"))
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--budget", type=float, default=0.3, help="seconds of timing a row")
+    parser.add_argument("--no-compile", action="store_true", help="leave out what is compiled")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark"))
+    args = parser.parse_args()
+    set_up(args.seed)
+
+    device = args.device
+    sources = {
+        "large": large.rows(device) if device.type != "cpu" else iter(()),
+        "inference": inference.rows(device),
+        "freezing": freezing.rows(device),
+        "models": models.rows(not args.no_compile, device),
+        "ops": ops.rows(not args.no_compile, device),
+        "lists": lists.rows(device),
+        "nesting": nesting.rows(device),
+        "searches": searches.rows(device),
+        "gradients": gradients.rows(device),
+        "variants": variants.rows(device),
+    }
+    if unknown := set(args.files or ()) - sources.keys():
+        parser.error(f"--files takes {', '.join(sources)}, but got {', '.join(sorted(unknown))}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    results: list[Result] = []
+    broken: list[str] = []
+    rows = (row for name in args.files or sources for row in guarded(name, sources[name], broken))
+    progress = tqdm(rows, unit=" rows", disable=None)
+    for row in progress:
+        if args.only and not any(word in row.name for word in args.only):
+            continue
+        progress.set_description(row.name)
+        try:
+            results.append(measure(row, device, args.budget))
+        except Exception:  # the other rows are still worth having
+            broken.append(row.name)
+            progress.write(traceback.format_exc())
+        else:
+            save(results, args)  # A time limit may end the run at any row.
+            progress.write(f"{row.name:44}{results[-1].lead():8.2f}x the best peer")
+            for name, size in (result := results[-1]).best_sizes.items():
+                progress.write(f"  {name:20}batches of {size:<4}cosine {result.cosines[name]:.5f}")
+
     chart(results, args.out / "chart.png")
     print(table(results), f"Written to {args.out}", sep="\n")
     if broken:
