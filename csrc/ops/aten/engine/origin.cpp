@@ -7,10 +7,9 @@ int64_t uses_of(const Tensor& x) {
     return kOpenToOthers;
   }
   // Values that x was made from, and that their maker has dropped.
-  const bool has_own_base =
-      x.is_view() && !x._base().is_nested() &&
-      torch::autograd::impl::is_tensor_stealable(static_cast<const Tensor&>(x._base()), 1) &&
-      x._base().is_alias_of(x);
+  const Tensor& base = x.is_view() ? static_cast<const Tensor&>(x._base()) : x;
+  const bool has_own_base = !base.is_nested() && !is_wrapper(base) && shares_memory(base, x) &&
+                            torch::autograd::impl::is_tensor_stealable(base, 1);
   const size_t own = impl_of(x).own_references() + (has_own_base ? 1 : 0);
   const c10::Storage& memory = storage_beneath(x); // which cannot be resized if it is borrowed
   return memory.resizable() && memory.use_count() == own ? impl_of(x).uses() : kOpenToOthers;
