@@ -1,5 +1,6 @@
 #include "ops/jagged/pairs.h"
 
+#include "core/layout/host_copy.h"
 #include "core/layout/host_vector.h"
 #include "core/layout/required_ops.h"
 #include "core/tensor/wrap.h"
@@ -38,7 +39,9 @@ void redo_small_pairs(const Tensor& squares, In a, In b, const Sequences& down,
     first += rows * columns;
   }
   if (!cells.empty()) {
-    const auto index = [&](at::IntArrayRef places) { return host_vector(places).to(a.device()); };
+    const auto index = [&](at::IntArrayRef places) {
+      return upload(host_vector(places), a.device());
+    };
     const Tensor gaps = a.index_select(0, index(left)).sub_(b.index_select(0, index(right)));
     squares.index_copy_(1, index(cells), gaps.square_().sum(-1).t());
   }
@@ -57,7 +60,7 @@ Tensor pair_distances(const Backend& backend, In a, In b, In a_offsets, In b_off
   const c10::impl::ExcludeDispatchKeyGuard keeps_dtype(c10::autocast_dispatch_keyset);
   Tensor squares = prim::pair_matmul(cast(left, a.scalar_type()), cast(right, a.scalar_type()),
                                      a_offsets, b_offsets, std::move(cells));
-  if (!is_opaque(squares)) {
+  if (!is_opaque(squares) && down.is_known() && across.is_known()) { // It must not wait.
     redo_small_pairs(squares, a, b, down, across);
   }
   if (!fits_kernel(squares)) {

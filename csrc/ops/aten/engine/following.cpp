@@ -114,8 +114,11 @@ bool has_matching_part(Origin& origin, const Tensor& x) {
   if (part.is_cpu()) {
     return have_same_elements(part.variable_data(), now);
   }
-  const c10::InferenceMode mode(part.is_inference());
-  without_repeats(part.variable_data(), part).copy_(without_repeats(now, part));
+  // A write through `part` itself would be passed on to the root.
+  const c10::InferenceMode mode(memory.is_inference());
+  const Tensor own =
+      memory.variable_data().as_strided(part.sizes(), part.strides(), part.storage_offset());
+  without_repeats(own, part).copy_(without_repeats(now, part));
   return true;
 }
 
