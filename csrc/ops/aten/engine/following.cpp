@@ -100,7 +100,8 @@ bool has_matching_part(Origin& origin, const Tensor& x) {
   const Unseen unseen;
   const Tensor root = for_reading(origin.root);
   const Jagged all{stored_elements(root), structure_of(root)};
-  if ((origin.compared_for_parts += memory.numel()) < all.values.numel()) {
+  origin.compared_for_parts += memory.numel();
+  if (origin.compared_for_parts < all.values.numel()) {
     return false;
   }
   const Tensor& places = origin.places.get([&] {
