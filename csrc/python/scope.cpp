@@ -20,12 +20,6 @@ namespace py = pybind11;
 // Set once and never released: a backward pass can outlive the module.
 py::handle interrupted, on_history, on_saving_hooks, resuming_hook_class;
 
-// What x stands for a view of, or else x.
-Tensor behind(const Tensor& x) {
-  const Tensor original = original_of(x);
-  return original.defined() ? original : x;
-}
-
 class PythonRun final : public Run {
  public:
   using Run::Run;
@@ -137,7 +131,7 @@ Tensors enter_traced_run(Tensors arguments) {
                      Run::Traced{});
   traced_run->enter();
   for (Tensor& x : arguments) {
-    x = traced_run->take(x, is_jagged(x) ? position_of(x).dim() : 0, false);
+    x = traced_run->take(x, is_jagged(x) ? position_of(x).dim() : 0);
   }
   return arguments;
 }
@@ -242,7 +236,7 @@ void define_scope(py::module_& module) {
       .def("__enter__", on_run<void>(&Run::enter))
       .def("__exit__", [](PythonRun& run, py::handle, py::handle, py::handle) { run.exit(); })
       .def("map", &Run::map)
-      .def("take", on_run<Tensor, In, Place, bool>(&Run::take))
+      .def("take", on_run<Tensor, In, Place, const std::optional<Tensor>&>(&Run::take))
       .def("share", on_run<void, In>(&Run::share))
       .def("resolve", on_run<Tensor, In>(&Run::resolve))
       .def("holds_data", on_run<bool, In>(&Run::holds_data))

@@ -230,17 +230,6 @@ class Joiner:
             if column.place is not None:
                 pieces = [piece.squeeze(column.place) for piece in pieces]
             x = column.value
-            others = [c.value for c in self.arguments.columns if c is not column]
-            others += (tensor for _, tensor in self.arguments.shared)
-            if any(
-                _C.storage_of(y) == _C.storage_of(x) or _C.is_copy_of(y, x) or _C.is_copy_of(x, y)
-                for y in others
-                if isinstance(y, Tensor)
-            ):
-                raise RuntimeError(
-                    "batched: the code writes to an argument that shares memory with another, and "
-                    "the batch has split, so the other missed the write. Pass a clone of one"
-                )
             batch = _C.with_batch_first(x) if x.is_nested else x
             ragged = [d for d, n in enumerate(batch.shape[1:]) if isinstance(n, RaggedSize)]
             batch.copy_(_C.join("batched", pieces, ragged))

@@ -58,7 +58,7 @@ class Part:
     def _take(self, column: Column) -> Any:
         value, rows = column.value, self.rows
         if isinstance(value, Tensor):
-            return self.run.take(value, column.place, False) if rows is None else self._copy(column)
+            return self.run.take(value, column.place, None) if rows is None else self._copy(column)
         if rows is None:
             return value
         if isinstance(value, RaggedNumber):
@@ -73,11 +73,11 @@ class Part:
         batch = _C.with_batch_first(x) if x.is_nested else x
         if self.form is Form.DENSE:
             alone = batch[rows[0]] if place is None else batch[rows[0]].unsqueeze(place)
-            return self.run.take(alone.clone(memory_format=torch.contiguous_format), place, True)
+            return self.run.take(alone.clone(memory_format=torch.contiguous_format), place, x)
         taken = batch.index_select(0, torch.tensor(rows, device=x.device))
         if self.form is Form.REGULAR:
             taken = torch.stack(taken.unbind())
-        own = self.run.take(taken, 0, True)
+        own = self.run.take(taken, 0, x)
         with self.run:
             return own.squeeze(0) if place is None else own.movedim(0, place)
 

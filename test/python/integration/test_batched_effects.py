@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from oracle import check, jagged, sequences
 from torch import nn
 
-from torch_jagged import FallbackWarning, batched
+from torch_jagged import FallbackWarning, batched, from_lengths
 
 pytestmark = pytest.mark.filterwarnings("error::torch_jagged.FallbackWarning")
 # With a bound of 0, a branch on `length > bound` does not split the batch. With 3 it does.
@@ -390,6 +390,34 @@ def test_a_write_that_a_split_hides_from_another_argument_raises():
     x = jagged(sequences(2))
     with pytest.raises(RuntimeError, match="shares memory with another"):
         batched(lambda a, b: branch(a.add_(1), 3) + b)(x, x[..., :1])
+
+
+@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
+def test_an_argument_is_never_an_old_slice_of_a_table_that_the_code_has_changed():
+    x, table = jagged(sequences(2)), torch.zeros(64, 2)
+
+    def function(x, rows):
+        table.fill_(1)
+        return x + rows
+
+    with pytest.raises(RuntimeError, match="shares memory with another"):
+        batched(function)(x, table[: x.size(1)])
+    table.zero_()
+    assert torch.equal(batched(function)(x, table[: x.size(1)].clone()).values(), x.values())
+
+
+@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
+@pytest.mark.parametrize("writes_argument", [False, True])
+def test_a_split_hides_no_write_from_the_memory_behind_an_argument(writes_argument):
+    values = torch.zeros(6, 2)
+
+    def function(x):
+        step = 1 if x.size(1) > 2 else 2
+        (x if writes_argument else values).fill_(step)
+        return x + values.amax()
+
+    with pytest.raises(RuntimeError, match="shares memory with another"):
+        batched(function)(from_lengths(values, [1, 2, 3]))
 
 
 def test_a_model_that_keeps_a_result_of_a_function_is_freed():

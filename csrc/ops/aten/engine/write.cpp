@@ -211,6 +211,11 @@ Tensor original_of(const Tensor& x) {
   return earlier.defined() ? earlier : root;
 }
 
+Tensor behind(const Tensor& x) {
+  const Tensor original = original_of(x);
+  return original.defined() ? original : x;
+}
+
 bool is_up_to_date(const Tensor& copy) {
   const Origin& origin = *impl_of(copy).origin();
   bool same = origin.read_only_maker == nullptr && !may_be_differentiated(origin.root);

@@ -25,6 +25,8 @@ void require_writable(const Tensor& x);
 void pass_on_write(const Tensor& x);
 // The tensor that x stands for a view of. It is undefined if there is none.
 Tensor original_of(const Tensor& x);
+// The same, or else x.
+Tensor behind(const Tensor& x);
 // Whether such a copy is known to hold what its original holds now. It compares the elements.
 bool is_up_to_date(const Tensor& copy);
 // Marks a copy whose writes cannot be passed on, and so raise.

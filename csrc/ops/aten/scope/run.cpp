@@ -71,16 +71,22 @@ void Run::exit() {
   scope_->watcher = nullptr;
 }
 
-Tensor Run::take(const Tensor& argument, std::optional<int64_t> place, bool is_copy) {
+Tensor Run::take(const Tensor& argument, std::optional<int64_t> place,
+                 const std::optional<Tensor>& whole) {
   const Enter own_work(scope_.get(), true);
   const Tensor x = scope_->hides() ? with_batch_of_one(argument) : argument;
   if (!is_traced_ && storage_of(x) != nullptr) {
     Memory::Block& block = memory_.block_of(x);
-    block.is_made = is_copy;
+    block.is_made = whole.has_value();
     block.holds_data = true;
     if (const Tensor original = original_of(argument); original.defined()) {
       block.source = storage_of(original);
       block.copied_at = memory_.tick();
+    }
+    if (whole) {
+      const Tensor callers = behind(*whole);
+      share(callers);
+      block.callers = storage_of(callers);
     }
   }
   if (place) {
@@ -174,6 +180,12 @@ void Run::check(const Tensor& x, Memory::Block* block) {
   if (is_ours && has_foreign_history(x)) {
     meet_history(x);
   }
+  const StorageKey written =
+      block != nullptr ? memory_.callers_of(*block).written_through : nullptr;
+  TORCH_CHECK(written == nullptr || written == storage_of(x),
+              "batched: the code uses an argument that shares memory with another tensor, and has "
+              "written to one of the two. The other missed the write, because the batch has split "
+              "or runs as a loop. Pass a clone of that argument");
   if (block != nullptr && block->source != nullptr) {
     const Memory::Block* source = memory_.find(block->source);
     if (source != nullptr && source->written_at > block->copied_at) {
@@ -264,6 +276,7 @@ Tensor Run::before_write(const Tensor& given, const Operands& operands, bool is_
         scope_->refuse("it writes each sequence's values into a dense tensor that they all share");
       }
       block.written_at = block.copied_at = now;
+      memory_.callers_of(block).written_through = storage_of(written);
       block.holds_data = block.holds_data || operands.holds_data;
       if (!block.is_made && scope_->hides() && !scope_->is_resumed() && !has_communicated_) {
         journal_.keep(written);

@@ -44,7 +44,9 @@ class Run : public Watcher {
 
   // The argument as the code gets it. It is jagged, or dense with a row for each sequence. A run
   // that hides nothing takes the sequence's own tensor, whose batch of one is in dim `place`.
-  Tensor take(const Tensor& argument, std::optional<int64_t> place, bool is_copy);
+  // For a part of the batch, the argument is a copy of some sequences of `whole`.
+  Tensor take(const Tensor& argument, std::optional<int64_t> place,
+              const std::optional<Tensor>& whole = std::nullopt);
   // A tensor that was computed outside the scope's sight, as the code gets it. It may show a batch.
   Tensor adopt(const Tensor& result, bool holds_data);
   // Declares a dense argument that all sequences share.
