@@ -23,6 +23,8 @@ struct Interruption {
 struct Watcher {
   virtual ~Watcher() = default;
   virtual void serve(const c10::OperatorHandle& op, torch::jit::Stack* stack) = 0;
+  // Comes before an op that reads or writes this tensor by way of a copy that stands for a view.
+  virtual void reach(const Tensor& original, bool writes) = 0;
   // Throws. A front end throws something that the code's own handlers let by.
   [[noreturn]] virtual void interrupt(const Interruption& why) = 0;
 };

@@ -226,7 +226,7 @@ void define_scope(py::module_& module) {
   py::class_<PythonRun>(module, "Run", py::dynamic_attr())
       .def(py::init<int64_t>())
       .def("part",
-           [](const PythonRun& parent, std::vector<int64_t> rows, bool hides) {
+           [](PythonRun& parent, std::vector<int64_t> rows, bool hides) {
              return std::make_unique<PythonRun>(parent, std::move(rows), hides);
            })
       .def("resumed",

@@ -406,18 +406,86 @@ def test_an_argument_is_never_an_old_slice_of_a_table_that_the_code_has_changed(
     assert torch.equal(batched(function)(x, table[: x.size(1)].clone()).values(), x.values())
 
 
+# Each gives the argument and another tensor on its memory, from the values behind both.
+ALIASES = {
+    "values": lambda x, values: (x, values),
+    "first rows": lambda x, _: (x, x[:, 0]),
+    "slice": lambda x, _: (x, x[:, ::2].values()),
+    "values of a copy": lambda x, _: (copy := x[:, ::2], copy.values()),
+    "values behind a copy": lambda x, values: (x[:, ::2], values),
+}
+
+
 @pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
+@pytest.mark.parametrize("alias", ALIASES)
+@pytest.mark.parametrize("is_passed", [False, True], ids=["closure", "argument"])
 @pytest.mark.parametrize("writes_argument", [False, True])
-def test_a_split_hides_no_write_from_the_memory_behind_an_argument(writes_argument):
-    values = torch.zeros(6, 2)
+def test_a_split_hides_no_write_from_the_memory_behind_an_argument(
+    alias, is_passed, writes_argument
+):
+    values = torch.zeros(9, 2)
+    x, other = ALIASES[alias](from_lengths(values, [1, 2, 6]), values)
+
+    def function(x, other=other):
+        step = 1 if x.size(1) > 2 else 2
+        (x if writes_argument else other).fill_(step)
+        return x + other.amax()
+
+    with pytest.raises(RuntimeError, match="shares memory with another"):
+        batched(function)(*((x, other) if is_passed else (x,)))
+    assert not values.any()
+
+
+@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
+@pytest.mark.parametrize("slices_argument", [False, True])
+def test_a_split_hides_no_write_from_a_slice_that_the_code_made_earlier(slices_argument):
+    values = torch.zeros(16, 2)
 
     def function(x):
         step = 1 if x.size(1) > 2 else 2
-        (x if writes_argument else values).fill_(step)
-        return x + values.amax()
+        early = x[:, 0] if slices_argument else values[: x.size(1)]
+        (values if slices_argument else x).fill_(1)
+        return early * step
 
     with pytest.raises(RuntimeError, match="shares memory with another"):
-        batched(function)(from_lengths(values, [1, 2, 3]))
+        batched(function)(from_lengths(values, [1, 2, 1, 3, 5, 4]))
+
+
+@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
+@pytest.mark.parametrize("short_ones_write", [False, True])
+def test_no_part_misses_the_write_of_another(short_ones_write):
+    def function(x, values):
+        return x.add_(1) * 1 if (x.size(1) <= 2) == short_ones_write else x + values.amax()
+
+    values = torch.zeros(6, 2)
+    with pytest.raises(RuntimeError, match="shares memory with another"):
+        batched(function)(from_lengths(values, [1, 2, 3]), values)
+
+
+@whole_and_split
+def test_the_code_may_write_beside_an_argument(bound):
+    bank = torch.zeros(2, 3, 2)
+
+    def function(x, state):
+        y = x + state[:, None]
+        bank[1].fill_(1)
+        return branch(y, bound)
+
+    x = from_lengths(torch.ones(9, 2), [2, 3, 4])
+    result = batched(function, per_sequence="state")(x, bank[0])
+    torch.testing.assert_close(result.unbind(), [branch(p[None], bound)[0] for p in x.unbind()])
+    assert bank.flatten().tolist() == [0] * 6 + [1] * 6
+
+
+def test_a_write_to_an_argument_through_numpy_reaches_the_caller():
+    def function(x):
+        x.numpy()[:, 0] = x.size(1)
+        return x.sum(1)
+
+    x = from_lengths(torch.zeros(6), [1, 2, 3])
+    with pytest.warns(FallbackWarning, match="runs on each sequence alone"):
+        batched(function)(x)
+    assert x.values().tolist() == [1, 2, 0, 3, 0, 0]
 
 
 def test_a_model_that_keeps_a_result_of_a_function_is_freed():

@@ -110,6 +110,9 @@ Results run_marked(Call& call, c10::function_ref<Results(Call&)> next) {
           x, x, marks_of(x) != nullptr ? *marks_of(x) : Marks(),
           call.writes(i) || call.schema().arguments()[i].name().starts_with("running_")};
       operand.marks.origin = origin_of(x);
+      if (const Scope* scope = Scope::watching()) {
+        scope->watcher.load()->reach(behind(x), operand.is_written);
+      }
       bring_up_to_date(x, operand.is_written     ? Reading::All
                           : i == 0 && only_views ? Reading::Nothing
                                                  : Reading::Own);

@@ -36,11 +36,6 @@ Memory::Block& Memory::block_of(const Tensor& x) {
       .first->second;
 }
 
-Memory::Block& Memory::callers_of(Block& block) {
-  Block* callers = block.callers != nullptr ? find(block.callers) : nullptr;
-  return callers != nullptr ? *callers : block;
-}
-
 bool Memory::copy_for_each(const Tensor& x, int64_t batch) {
   if (is_wrapper(x) || x._fw_grad(0).defined()) {
     return false;

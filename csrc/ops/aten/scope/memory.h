@@ -25,17 +25,13 @@ class Memory {
     // For a copy that stands for a view: what it was made from, and when it last matched that.
     StorageKey source = nullptr;
     int64_t copied_at = 0;
-    // A part of a split batch gets copies of the arguments. Each names the caller's memory here.
-    StorageKey callers = nullptr;
-    // Which of this memory and its copies was written to. The others lack that write.
-    StorageKey written_through = nullptr;
+    // For the copy of an argument that a part of a split batch gets: its number in Aliases.
+    std::optional<size_t> argument = std::nullopt;
   };
 
   Block* find(StorageKey key);
   // The tensor must have a storage.
   Block& block_of(const Tensor& x);
-  // The caller's memory that this is a copy of, or else the block itself.
-  Block& callers_of(Block& block);
   int64_t tick() { return ++clock_; }
 
   // Gives each sequence its own copy of a dense tensor's storage, and says whether that could be

@@ -23,6 +23,13 @@ bool is_being_traced() {
          c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE);
 }
 
+// A view of a contiguous dense tensor. It is undefined if the elements are out of reach.
+Tensor bytes_of(const Tensor& x) {
+  return is_wrapper(x) || is_opaque(x) || x.is_quantized() || x.numel() == 0
+             ? Tensor()
+             : x.detach().as_strided({x.numel()}, {1}).view(at::kByte);
+}
+
 std::string first_line(const c10::Error& error) {
   const std::string message = error.what_without_backtrace();
   return message.substr(0, message.find('\n'));
@@ -32,11 +39,16 @@ std::string first_line(const c10::Error& error) {
 
 Run::Run(int64_t batch) : scope_(std::make_shared<Scope>(batch, true)), draws_(batch) {}
 
-Run::Run(const Run& parent, std::vector<int64_t> rows, bool hides)
+Run::Run(Run& parent, std::vector<int64_t> rows, bool hides)
     : scope_(std::make_shared<Scope>(std::ssize(rows), hides)),
       is_whole_(parent.is_whole_ && scope_->batch() == parent.scope_->batch()),
       mapping_(parent.mapping_),
-      draws_(parent.draws_.part(std::move(rows))) {}
+      draws_(parent.draws_.part(std::move(rows))) {
+  if (!parent.aliases_) {
+    parent.aliases_ = std::make_shared<Aliases>();
+  }
+  aliases_ = parent.aliases_;
+}
 
 Run::Run(const Run& forward, Resumed)
     : scope_(std::make_shared<Scope>(forward.scope_->batch(), true, forward.scope_.get())),
@@ -84,9 +96,10 @@ Tensor Run::take(const Tensor& argument, std::optional<int64_t> place,
       block.copied_at = memory_.tick();
     }
     if (whole) {
-      const Tensor callers = behind(*whole);
-      share(callers);
-      block.callers = storage_of(callers);
+      block.argument = aliases_->number_of(*whole);
+      if (const Tensor bytes = scope_->hides() ? Tensor() : bytes_of(x); bytes.defined()) {
+        bytes_at_first_.try_emplace(storage_of(x), bytes, bytes.clone());
+      }
     }
   }
   if (place) {
@@ -149,7 +162,28 @@ bool Run::owns(const Tensor& x) {
 
 bool Run::was_written(const Tensor& x) {
   const Memory::Block* block = memory_.find(storage_of(x));
-  return block != nullptr && block->written_at > 0;
+  if (block == nullptr || block->written_at > 0) {
+    return block != nullptr;
+  }
+  const auto found = bytes_at_first_.find(storage_of(x));
+  const bool differs =
+      found != bytes_at_first_.end() && !found->second.first.equal(found->second.second);
+  if (differs) {
+    reach(x, true);
+  }
+  return differs;
+}
+
+void Run::reach(const Tensor& original, bool writes) {
+  if (!aliases_) {
+    return;
+  }
+  const Memory::Block* block = memory_.find(storage_of(original));
+  if (block == nullptr || !block->argument) {
+    aliases_->use_directly(original, writes);
+  } else if (writes) {
+    aliases_->write_to_copy(*block->argument);
+  }
 }
 
 std::vector<std::pair<Tensor, Tensor>> Run::finish() {
@@ -157,6 +191,8 @@ std::vector<std::pair<Tensor, Tensor>> Run::finish() {
   auto pairs = memory_.give_up_copies();
   memory_ = {};
   journal_ = {};
+  aliases_ = nullptr;
+  bytes_at_first_.clear();
   draws_.finish();
   return pairs;
 }
@@ -180,12 +216,7 @@ void Run::check(const Tensor& x, Memory::Block* block) {
   if (is_ours && has_foreign_history(x)) {
     meet_history(x);
   }
-  const StorageKey written =
-      block != nullptr ? memory_.callers_of(*block).written_through : nullptr;
-  TORCH_CHECK(written == nullptr || written == storage_of(x),
-              "batched: the code uses an argument that shares memory with another tensor, and has "
-              "written to one of the two. The other missed the write, because the batch has split "
-              "or runs as a loop. Pass a clone of that argument");
+  reach(x, false);
   if (block != nullptr && block->source != nullptr) {
     const Memory::Block* source = memory_.find(block->source);
     if (source != nullptr && source->written_at > block->copied_at) {
@@ -253,6 +284,7 @@ Tensor Run::before_write(const Tensor& given, const Operands& operands, bool is_
   if (storage_of(given) == nullptr) {
     return given;
   }
+  reach(given, true);
   Tensor target = given;
   if (is_per_sequence && !is_jagged(given)) {
     const Memory::Block* block = memory_.find(storage_of(given));
@@ -276,7 +308,6 @@ Tensor Run::before_write(const Tensor& given, const Operands& operands, bool is_
         scope_->refuse("it writes each sequence's values into a dense tensor that they all share");
       }
       block.written_at = block.copied_at = now;
-      memory_.callers_of(block).written_through = storage_of(written);
       block.holds_data = block.holds_data || operands.holds_data;
       if (!block.is_made && scope_->hides() && !scope_->is_resumed() && !has_communicated_) {
         journal_.keep(written);

@@ -5,6 +5,7 @@
 // dense tensor before a write that needs one, and stops the code where neither will do.
 #pragma once
 
+#include "ops/aten/scope/aliases.h"
 #include "ops/aten/scope/draws.h"
 #include "ops/aten/scope/journal.h"
 #include "ops/aten/scope/mapped.h"
@@ -19,7 +20,7 @@ class Run : public Watcher {
   explicit Run(int64_t batch);
   // For some sequences of the batch, after `parent` was stopped. Unless it `hides`, there is one
   // sequence, which the code gets as dense tensors.
-  Run(const Run& parent, std::vector<int64_t> rows, bool hides);
+  Run(Run& parent, std::vector<int64_t> rows, bool hides);
   // For the backward pass of what `forward` computed.
   struct Resumed {};
   Run(const Run& forward, Resumed);
@@ -60,6 +61,7 @@ class Run : public Watcher {
   bool was_made(const Tensor& x);
   // Whether the code made the tensor or got it as its own, so that it is not another thread's.
   bool owns(const Tensor& x);
+  // Whether the code changed the copy that it got of an argument.
   bool was_written(const Tensor& x);
   bool has_communicated() const { return has_communicated_; }
   Journal& journal() { return journal_; }
@@ -70,6 +72,7 @@ class Run : public Watcher {
   void write(torch::jit::Stack tensors, c10::function_ref<void(torch::jit::Stack)> body);
 
   void serve(const c10::OperatorHandle& op, torch::jit::Stack* stack) override;
+  void reach(const Tensor& original, bool writes) override;
   [[noreturn]] void interrupt(const Interruption& why) override;
 
  protected:
@@ -105,6 +108,10 @@ class Run : public Watcher {
   } mapping_;
   Memory memory_;
   Journal journal_;
+  std::shared_ptr<Aliases> aliases_; // of all the parts of a call; null until it has some
+  // The loop's code may write where no op shows it, as through NumPy. So for each copy of an
+  // argument, this holds its bytes and a clone of them from before the code ran.
+  std::unordered_map<StorageKey, std::pair<Tensor, Tensor>> bytes_at_first_;
   Draws draws_;
   std::optional<Enter> entered_;
   size_t outer_hooks_ = 0;
