@@ -240,7 +240,9 @@ void define_scope(py::module_& module) {
       .def("share", on_run<void, In>(&Run::share))
       .def("resolve", on_run<Tensor, In>(&Run::resolve))
       .def("holds_data", on_run<bool, In>(&Run::holds_data))
-      .def("was_written", on_run<bool, In>(&Run::was_written))
+      .def("is_argument", on_run<bool, In>(&Run::is_argument))
+      .def("end_part", on_run<void>(&Run::end_part))
+      .def("written_arguments", on_run<std::vector<Tensor>>(&Run::written_arguments))
       .def("owns", on_run<bool, In>(&Run::owns))
       .def("result", on_run<Tensor, In, bool>(&PythonRun::result))
       .def("pieces", on_run<std::vector<Tensor>, In>(&PythonRun::pieces))
@@ -273,6 +275,7 @@ void define_scope(py::module_& module) {
   define(module, "show", show);
   define(module, "describe_batch", describe_batch);
   define(module, "mark_left_behind", mark_left_behind);
+  module.def("as_joined_views", [](In x) { return read_only(x, "a split batched call"); });
 }
 
 } // namespace jagged

@@ -167,6 +167,7 @@ class Call:
         with part.run:
             if part.form is Form.DENSE:
                 part.result = self.fn(*args, **kwargs)
+                part.run.end_part()
             else:
                 with eager_on_this_thread():
                     part.result = self.fn(*args, **kwargs)
@@ -249,12 +250,13 @@ class Call:
                 return first.run.result(first.resolved[id(result)], True)
         joiner = Joiner(parts, self.arguments, self.snapshot)
         try:
+            written = first.run.written_arguments()
             result = joiner.result()
             self.modules += map(weakref.ref, joiner.update_state(list(self.changes.values())))
         except BaseException:
             restore(self.snapshot)
             raise
-        joiner.update_arguments()
+        joiner.update_arguments(set(map(id, written)))
         return result
 
 

@@ -125,7 +125,9 @@ class Joiner:
         if self.is_whole:
             return pairs[0][0].result(pairs[0][1], self.parts[0].is_only_holder(pairs[0][1]))
         places = [run.place_of_batch(x) for run, x in pairs]
-        return self._stacked(self._sorted([run.pieces(x) for run, x in pairs]), places, path)
+        joined = self._stacked(self._sorted([run.pieces(x) for run, x in pairs]), places, path)
+        are_views = all(run.is_argument(x) for run, x in pairs)
+        return _C.as_joined_views(joined) if are_views else joined
 
     def _stacked(self, pieces: list[Tensor], places: list[int | None] | None, path: Path) -> Tensor:
         """Each piece has a batch of one, unless the code has dropped that."""
@@ -203,14 +205,19 @@ class Joiner:
             self._done[key] = is_shared, values
         return bool(self._done[key][0])
 
-    def update_arguments(self) -> None:
-        """Makes the changes to the arguments that the code made to its stand-ins for them."""
+    def update_arguments(self, written: set[int]) -> None:
+        """Makes the changes to the arguments that the code made to its stand-ins for them.
+
+        `written` has the ids of the caller's tensors whose copies have changed.
+        """
         for _, node, _ in self.parts[0].stand_ins.values():
             made = [part.stand_in_for(node) for part in self.parts]
             if isinstance(node, Holder):
                 self._update_holder(node, made)
-            elif isinstance(node.value, Tensor) and not self.is_whole:
+            elif id(node.value) in written:
                 self._update_column(node, made)
+            elif isinstance(node.value, list):
+                node.value[:] = [item for own in self._in_order(made) for item in own]
 
     def _update_holder(self, holder: Holder, made: list[Any]) -> None:
         now = [contents_of(own) or {} for own in made]
@@ -225,14 +232,13 @@ class Joiner:
             refill(holder.given, {k: self.join(v, (*path, k), True) for k, v in columns.items()})
 
     def _update_column(self, column: Column, made: list[Tensor]) -> None:
-        if any(part.run.was_written(x) for part, x in zip(self.parts, made, strict=True)):
-            pieces = self._sorted([p.run.pieces(x) for p, x in zip(self.parts, made, strict=True)])
-            if column.place is not None:
-                pieces = [piece.squeeze(column.place) for piece in pieces]
-            x = column.value
-            batch = _C.with_batch_first(x) if x.is_nested else x
-            ragged = [d for d, n in enumerate(batch.shape[1:]) if isinstance(n, RaggedSize)]
-            batch.copy_(_C.join("batched", pieces, ragged))
+        pieces = self._sorted([p.run.pieces(x) for p, x in zip(self.parts, made, strict=True)])
+        if column.place is not None:
+            pieces = [piece.squeeze(column.place) for piece in pieces]
+        x = column.value
+        batch = _C.with_batch_first(x) if x.is_nested else x
+        ragged = [d for d, n in enumerate(batch.shape[1:]) if isinstance(n, RaggedSize)]
+        batch.copy_(_C.join("batched", pieces, ragged))
 
     def update_state(self, changes: list[Change]) -> list[nn.Module]:
         """Returns the modules on which the code left something for each sequence.

@@ -66,7 +66,7 @@ class Part:
             own = [numbers[row] for row in rows]
             kind: Any = RaggedSize if isinstance(value, RaggedSize) else RaggedFloat
             return kind.of(own) if self.form is Form.JAGGED else own[0]
-        return [value[row] for row in rows] if isinstance(value, list) else value[rows]
+        return value[rows[0] : rows[0] + 1]  # a list or an array, which only the loop gets
 
     def _copy(self, column: Column) -> Tensor:
         x, place, rows = column.value, column.place, self.rows or []

@@ -488,6 +488,74 @@ def test_a_write_to_an_argument_through_numpy_reaches_the_caller():
     assert x.values().tolist() == [1, 2, 0, 3, 0, 0]
 
 
+@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
+def test_a_split_hides_no_write_to_memory_that_numpy_shares():
+    array = np.zeros(6, np.float32)
+    x, twin = from_lengths(torch.from_numpy(array), [1, 2, 3]), torch.from_numpy(array)
+    with pytest.raises(RuntimeError, match="shares memory with another"):
+        batched(lambda x: branch(x, 2) + x.fill_(1) * twin.amax())(x)
+    with pytest.raises(RuntimeError, match="shares memory with another"):
+        batched(lambda x: (branch(x, 2), array.fill(7), x * 1)[2])(x)
+
+
+@pytest.mark.filterwarnings("ignore::torch_jagged.FallbackWarning")
+def test_a_call_inside_the_loop_hides_no_write_from_its_arguments():
+    values, other = torch.zeros(6), from_lengths(torch.zeros(3), [1, 2])
+
+    def function(x):
+        batched(lambda y: y + values.fill_(5).amax())(other)
+        return x * 1
+
+    with pytest.raises(RuntimeError, match="shares memory with another"):
+        batched(function)(from_lengths(values, [1, 2, 3]))
+
+
+@whole_and_split
+def test_the_memory_behind_a_changed_argument_may_serve_as_a_template(bound):
+    values = torch.zeros(9)
+    batched(lambda x: branch(x, bound) + x.add_(values.new_ones(1)))(
+        from_lengths(values, [2, 3, 4])
+    )
+    assert values.tolist() == [1] * 9
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_a_write_to_a_list_or_an_array_for_each_sequence_reaches_the_caller(kind):
+    def function(x, counts):
+        counts[0] += x.size(1)
+        return x * 1
+
+    counts = kind([10, 20, 30])
+    with pytest.warns(FallbackWarning, match="names a list or an array"):
+        batched(function, per_sequence="counts")(from_lengths(torch.zeros(6), [1, 2, 3]), counts)
+    assert list(counts) == [11, 22, 33]
+
+
+def test_the_loop_may_free_its_argument():
+    def function(x):
+        x.data_ptr()
+        doubled = x * 2
+        x.untyped_storage().resize_(0)
+        return doubled
+
+    with pytest.warns(FallbackWarning, match="runs on each sequence alone"):
+        result = batched(function)(from_lengths(torch.ones(6), [1, 2, 3]))
+    assert result.values().tolist() == [2] * 6
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, 0], lambda x: x[:, 1:]], ids=["dense", "jagged"])
+def test_a_view_of_an_argument_takes_no_write_after_a_split(view):
+    weights = torch.ones(9, requires_grad=True)
+    x = from_lengths(weights * 2, [2, 3, 4])
+    result = batched(lambda x: (branch(x, 3), view(x))[1])(x)
+    with pytest.raises(RuntimeError, match="Clone it first"):
+        result.fill_(1)
+    actual, expected = (
+        torch.autograd.grad(y.sum(), weights, retain_graph=True) for y in (result, view(x))
+    )
+    torch.testing.assert_close(actual, expected)
+
+
 def test_a_model_that_keeps_a_result_of_a_function_is_freed():
     class Same(torch.autograd.Function):
         forward = staticmethod(lambda _, x: x * 1)

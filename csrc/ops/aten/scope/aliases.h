@@ -5,30 +5,43 @@
 // All parts share one record. It ignores the order of uses, since the parts run in no given order.
 #pragma once
 
-#include "ops/aten/scope/memory.h"
+#include "core/tensor/wrap.h"
 
 namespace jagged {
 
-class Aliases {
+// Finds the writes to a tensor that no op shows, such as those through NumPy.
+class FirstBytes {
  public:
-  // For the caller's own tensor. Every argument must get its number before the code runs.
-  size_t number_of(const Tensor& argument);
-  // Both raise if the code now has two ways to memory that changes.
-  void write_to_copy(size_t number);
-  void use_directly(const Tensor& x, bool writes);
+  explicit FirstBytes(const Tensor& x);
+  bool have_changed() const;
 
  private:
-  // From a tensor's first byte to its last, in its storage.
+  Tensor tensor_, bytes_;
+};
+
+// All but number_of() raise if the code has two ways to memory that changes.
+class Aliases {
+ public:
+  // Adds the caller's argument, unless it is known. All must be added before the code runs.
+  size_t number_of(const Tensor& argument);
+  void write_to_copy(size_t number);
+  // For a tensor that is no such copy, and so may lie on the caller's memory.
+  void use_directly(const Tensor& x, bool writes);
+  // After the last part. Returns the arguments whose copies must be written back.
+  std::vector<Tensor> finish() const;
+
+ private:
+  // The addresses from a tensor's first byte to its last. Two storages may share them.
   struct Span {
-    size_t begin = 0, end = std::numeric_limits<size_t>::max();
+    uintptr_t begin = 0, end = 0;
     bool overlaps(const Span& other) const {
       return std::max(begin, other.begin) < std::min(end, other.end);
     }
   };
   struct Argument {
     Tensor given;
-    StorageKey storage = nullptr;
     Span span;
+    FirstBytes bytes;
     bool is_written = false, is_used_directly = false;
   };
 
@@ -36,7 +49,6 @@ class Aliases {
 
   std::vector<Argument> arguments_;
   std::unordered_map<const c10::TensorImpl*, size_t> numbers_;
-  std::unordered_map<StorageKey, std::vector<size_t>> numbers_on_storage_;
 };
 
 } // namespace jagged

@@ -23,13 +23,6 @@ bool is_being_traced() {
          c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE);
 }
 
-// A view of a contiguous dense tensor. It is undefined if the elements are out of reach.
-Tensor bytes_of(const Tensor& x) {
-  return is_wrapper(x) || is_opaque(x) || x.is_quantized() || x.numel() == 0
-             ? Tensor()
-             : x.detach().as_strided({x.numel()}, {1}).view(at::kByte);
-}
-
 std::string first_line(const c10::Error& error) {
   const std::string message = error.what_without_backtrace();
   return message.substr(0, message.find('\n'));
@@ -74,12 +67,14 @@ void Run::enter() {
   TORCH_CHECK(!entered_, "batched: a run cannot be entered twice");
   outer_hooks_ = saving_hook_count();
   graph_task_ = torch::autograd::get_current_graph_task_id();
+  outer_ = watching();
   scope_->watcher = this;
   entered_.emplace(scope_.get());
 }
 
 void Run::exit() {
   entered_.reset();
+  outer_ = nullptr;
   scope_->watcher = nullptr;
 }
 
@@ -97,8 +92,8 @@ Tensor Run::take(const Tensor& argument, std::optional<int64_t> place,
     }
     if (whole) {
       block.argument = aliases_->number_of(*whole);
-      if (const Tensor bytes = scope_->hides() ? Tensor() : bytes_of(x); bytes.defined()) {
-        bytes_at_first_.try_emplace(storage_of(x), bytes, bytes.clone());
+      if (!scope_->hides()) {
+        first_bytes_.emplace_back(*block.argument, x);
       }
     }
   }
@@ -160,30 +155,38 @@ bool Run::owns(const Tensor& x) {
   return (is_jagged(x) && impl_of(x).scope() == scope_) || was_made(x) || holds_data(x);
 }
 
-bool Run::was_written(const Tensor& x) {
-  const Memory::Block* block = memory_.find(storage_of(x));
-  if (block == nullptr || block->written_at > 0) {
-    return block != nullptr;
-  }
-  const auto found = bytes_at_first_.find(storage_of(x));
-  const bool differs =
-      found != bytes_at_first_.end() && !found->second.first.equal(found->second.second);
-  if (differs) {
-    reach(x, true);
-  }
-  return differs;
+bool Run::is_argument(const Tensor& x) {
+  const Memory::Block* block = memory_.find(storage_of(behind(x)));
+  return block != nullptr && block->argument;
 }
 
 void Run::reach(const Tensor& original, bool writes) {
+  if (outer_ != nullptr) {
+    outer_->reach(original, writes);
+  }
   if (!aliases_) {
     return;
   }
   const Memory::Block* block = memory_.find(storage_of(original));
-  if (block == nullptr || !block->argument) {
+  if (block == nullptr || !block->is_made) {
     aliases_->use_directly(original, writes);
-  } else if (writes) {
+  } else if (writes && block->argument) {
     aliases_->write_to_copy(*block->argument);
   }
+}
+
+void Run::end_part() {
+  const Enter own_work(scope_.get(), true);
+  for (const auto& [argument, bytes] : std::exchange(first_bytes_, {})) {
+    if (bytes.have_changed()) {
+      aliases_->write_to_copy(argument);
+    }
+  }
+}
+
+std::vector<Tensor> Run::written_arguments() const {
+  const Enter own_work(scope_.get(), true);
+  return aliases_ ? aliases_->finish() : std::vector<Tensor>();
 }
 
 std::vector<std::pair<Tensor, Tensor>> Run::finish() {
@@ -192,7 +195,7 @@ std::vector<std::pair<Tensor, Tensor>> Run::finish() {
   memory_ = {};
   journal_ = {};
   aliases_ = nullptr;
-  bytes_at_first_.clear();
+  first_bytes_.clear();
   draws_.finish();
   return pairs;
 }
@@ -216,7 +219,6 @@ void Run::check(const Tensor& x, Memory::Block* block) {
   if (is_ours && has_foreign_history(x)) {
     meet_history(x);
   }
-  reach(x, false);
   if (block != nullptr && block->source != nullptr) {
     const Memory::Block* source = memory_.find(block->source);
     if (source != nullptr && source->written_at > block->copied_at) {
@@ -243,6 +245,7 @@ Run::Operands Run::read(Stack& arguments, OpFacts::Arguments templates) {
       operands.is_hidden = operands.is_hidden || has_hidden_batch(x);
       const bool holds_data = block != nullptr && block->holds_data;
       if (i >= templates.size() || !templates[i]) {
+        reach(x, false);
         operands.holds_data = operands.holds_data || holds_data;
       }
       if (scope_->hides() ? is_jagged(x) : holds_data && !x.is_nested()) {

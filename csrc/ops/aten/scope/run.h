@@ -61,8 +61,12 @@ class Run : public Watcher {
   bool was_made(const Tensor& x);
   // Whether the code made the tensor or got it as its own, so that it is not another thread's.
   bool owns(const Tensor& x);
-  // Whether the code changed the copy that it got of an argument.
-  bool was_written(const Tensor& x);
+  // Whether it lies on a part's copy of an argument, or stands for a view of that.
+  bool is_argument(const Tensor& x);
+  // After the code of a part has returned. It records the writes to arguments that no op showed.
+  void end_part();
+  // After the last part: Aliases::finish().
+  std::vector<Tensor> written_arguments() const;
   bool has_communicated() const { return has_communicated_; }
   Journal& journal() { return journal_; }
   // Frees all that the backward pass does not need. Returns Memory::give_up_copies().
@@ -109,9 +113,9 @@ class Run : public Watcher {
   Memory memory_;
   Journal journal_;
   std::shared_ptr<Aliases> aliases_; // of all the parts of a call; null until it has some
-  // The loop's code may write where no op shows it, as through NumPy. So for each copy of an
-  // argument, this holds its bytes and a clone of them from before the code ran.
-  std::unordered_map<StorageKey, std::pair<Tensor, Tensor>> bytes_at_first_;
+  // Only the loop's code can get at the memory of its copies. Each has its number in aliases_.
+  std::vector<std::pair<size_t, FirstBytes>> first_bytes_;
+  Run* outer_ = nullptr; // whose code has entered this run
   Draws draws_;
   std::optional<Enter> entered_;
   size_t outer_hooks_ = 0;
