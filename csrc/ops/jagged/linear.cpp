@@ -2,6 +2,7 @@
 
 #include "core/tracing/untraced_op.h"
 #include "ops/jagged/define.h"
+#include "ops/jagged/matmul.h"
 #include "ops/jagged/recycling.h"
 
 #include <ATen/SavedTensorHooks.h>
@@ -35,6 +36,16 @@ bool may_round_operands() {
   const at::Float32Precision precision =
       at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL);
   return precision == at::Float32Precision::BF16 || precision == at::Float32Precision::TF32;
+}
+
+bool is_float_on_cpu(const Tensor& t) {
+  return t.is_cpu() && t.scalar_type() == at::kFloat && t.layout() == at::kStrided;
+}
+
+// For a tracer's tensors, whose elements come later.
+bool will_fit_kernel(const Tensor& x, const Tensor& matrix) {
+  return is_opaque(x) && is_float_on_cpu(x) && is_float_on_cpu(matrix) && matrix.dim() == 2 &&
+         has_simd() && !at::autocast::is_autocast_enabled(at::kCPU) && !may_round_operands();
 }
 
 Tensor new_result(const Tensor& x, const Tensor& weight) {
@@ -120,6 +131,16 @@ Tensor faster_linear(const Tensor& x, const Tensor& weight, const OptionalTensor
              : at::linear(x, weight, bias);
 }
 
+// a.T @ b. To the kernel, all the rows are one sequence. With AVX2 it is no faster than ATen's.
+Tensor faster_contraction(const Tensor& a, const Tensor& b) {
+  static const bool is_faster = at::get_cpu_capability() == "AVX512";
+  if (!is_faster || !(linear_kernel_pays(a.t(), b.t(), {}) || will_fit_kernel(a, b))) {
+    return a.t().mm(b);
+  }
+  const Tensor offsets = at::arange(2, a.options().dtype(at::kLong)) * at::Scalar(a.sym_size(0));
+  return prim::contract(a, b, offsets).squeeze(0);
+}
+
 Gradients linear_derivative(const Recorded& r) {
   const auto flat = [](const Tensor& t) { return t.reshape_symint({-1, t.sym_size(-1)}); };
   Gradients gradients(3);
@@ -127,7 +148,7 @@ Gradients linear_derivative(const Recorded& r) {
     gradients[0] = faster_linear(r.grad, r[1].t(), std::nullopt);
   }
   if (r.wanted[1]) {
-    gradients[1] = flat(r.grad).t().mm(flat(r[0]));
+    gradients[1] = faster_contraction(flat(r.grad), flat(r[0]));
   }
   if (r.wanted[2]) {
     gradients[2] = flat(r.grad).sum(0);
@@ -164,16 +185,11 @@ bool linear_kernel_pays(const Tensor& x, const Tensor& weight, const Tensor& bia
 }
 
 bool linear_kernel_will_pay(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  const auto is_float = [](const Tensor& t) {
-    return t.is_cpu() && t.scalar_type() == at::kFloat && t.layout() == at::kStrided;
-  };
   const auto is_wide = [](const SymInt& size) {
     return TORCH_GUARD_OR_FALSE(size.sym_ge(cpu::kPanelPair));
   };
-  return is_opaque(x) && is_float(x) && is_float(weight) && weight.dim() == 2 &&
-         std::ranges::all_of(weight.sym_sizes(), is_wide) &&
-         (!bias.defined() || (is_float(bias) && bias.dim() == 1)) && has_simd() &&
-         !at::autocast::is_autocast_enabled(at::kCPU) && !may_round_operands();
+  return will_fit_kernel(x, weight) && std::ranges::all_of(weight.sym_sizes(), is_wide) &&
+         (!bias.defined() || (is_float_on_cpu(bias) && bias.dim() == 1));
 }
 
 std::vector<Definition> linear_primitives() {

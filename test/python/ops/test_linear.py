@@ -23,6 +23,14 @@ def test_linear_on_its_own_kernel(rows, has_bias):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_weights_gradient_from_an_expanded_gradient(is_transposed):
+    layer = torch.nn.Linear(70, 90)
+    values = torch.randn(70, 900).T if is_transposed else torch.randn(900, 70)
+    layer(torch_jagged.from_lengths(values, [100, 0, 800])).values().sum().backward()
+    torch.testing.assert_close(layer.weight.grad, values.sum(0).expand(90, 70), rtol=0, atol=1e-3)
+
+
 def test_a_fixed_layer_does_not_keep_its_input():
     layer = torch.nn.Linear(64, 64).requires_grad_(False)
     values = torch.randn(300, 64, requires_grad=True)
