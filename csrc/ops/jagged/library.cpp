@@ -7,6 +7,7 @@
 #include "ops/jagged/chosen.h"
 #include "ops/jagged/convolution.h"
 #include "ops/jagged/define.h"
+#include "ops/jagged/embedding.h"
 #include "ops/jagged/frozen.h"
 #include "ops/jagged/linear.h"
 #include "ops/jagged/mapping.h"
@@ -27,10 +28,10 @@ std::vector<Definition> all_primitives() {
   std::vector<Definition> all;
   for (const auto family :
        {attention_primitives, broadcast_primitives, checks_primitives, chosen_primitives,
-        convolution_primitives, frozen_primitives, linear_primitives, matmul_primitives,
-        norm_primitives, order_primitives, ranges_primitives, reduce_primitives, scan_primitives,
-        softmax_primitives, pairs_primitives, nearest_primitives, farthest_primitives,
-        maxsim_primitives}) {
+        convolution_primitives, embedding_primitives, frozen_primitives, linear_primitives,
+        matmul_primitives, norm_primitives, order_primitives, ranges_primitives, reduce_primitives,
+        scan_primitives, softmax_primitives, pairs_primitives, nearest_primitives,
+        farthest_primitives, maxsim_primitives}) {
     std::ranges::move(family(), std::back_inserter(all));
   }
   return all;

@@ -16,12 +16,10 @@ def with_passes() -> contextlib.AbstractContextManager[Any]:
     from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
     from . import passes
-    from .graphs import nodes_of
 
-    class FuseProducts(CustomGraphPass):
+    class OwnPasses(CustomGraphPass):
         def __call__(self, graph: fx.Graph) -> None:
-            if any(nodes_of(graph, "jagged::_linear", "jagged::_packed_linear")):
-                passes.fuse_products(graph)
+            passes.prepare_for_inductor(graph)
 
         def uuid(self) -> Any:
             return get_hash_for_files(tuple(map(str, Path(passes.__file__).parent.glob("*.py"))))
@@ -30,6 +28,6 @@ def with_passes() -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
     settings: Any = config
     patch: contextlib.AbstractContextManager[Any] = settings.patch(
-        joint_custom_pre_pass=FuseProducts()
+        joint_custom_pre_pass=OwnPasses()
     )
     return patch

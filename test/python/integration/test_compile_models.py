@@ -132,3 +132,16 @@ def test_a_training_step_has_its_activation_in_the_products(activation):
     torch.testing.assert_close(got, want)
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         assert sum(e.name == "jagged::_fused_linear" for e in recorded.events()) >= 2
+
+
+@pytest.mark.parametrize("options", [{"padding_idx": 2}, {"scale_grad_by_freq": True}], ids=str)
+def test_an_embeddings_gradient_comes_from_the_eager_kernel(options):
+    table = nn.Embedding(7, 20, **options)
+    compiled = torch.compile(lambda ids: table(ids).sin().sum(), fullgraph=True)
+    for lengths in [(5, 0, 20), (3, 9)]:
+        rows = [torch.randint(7, (n,)) for n in lengths]
+        with torch.profiler.profile() as recorded:
+            got = torch.autograd.grad(compiled(torch_jagged.collate(rows)), table.weight)
+        want = torch.autograd.grad(table(torch.cat(rows)).sin().sum(), table.weight)
+        torch.testing.assert_close(got, want)
+        assert "jagged::_table_gradient" in {event.name for event in recorded.events()}

@@ -2,7 +2,8 @@
 
 from torch import Tensor, fx
 
-from . import products, rows, tidying, training
+from ..graphs import nodes_of
+from . import products, rows, tables, tidying, training
 
 
 def fuse_products(graph: fx.Graph) -> None:
@@ -13,6 +14,13 @@ def fuse_products(graph: fx.Graph) -> None:
     products.fuse_gates(graph)
     products.fuse_residuals(graph)
     products.join_siblings(graph)
+
+
+def prepare_for_inductor(graph: fx.Graph) -> None:
+    """For a graph of the forward and the backward pass."""
+    if any(nodes_of(graph, "jagged::_linear", "jagged::_packed_linear")):
+        fuse_products(graph)
+    tables.keep_table_gradients(graph)
 
 
 def optimise(graph: fx.Graph) -> list[Tensor]:
