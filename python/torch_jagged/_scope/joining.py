@@ -217,7 +217,15 @@ class Joiner:
             elif id(node.value) in written:
                 self._update_column(node, made)
             elif isinstance(node.value, list):
-                node.value[:] = [item for own in self._in_order(made) for item in own]
+                self._update_list(node.value, made)
+
+    def _update_list(self, items: list[Any], made: list[list[Any]]) -> None:
+        """Each sequence got a list of its own item. The code may have changed its length."""
+        given = [part.stand_ins[id(own)][2] for part, own in zip(self.parts, made, strict=True)]
+        pairs = self._in_order(zip(made, given, strict=True))
+        for row, (own, first) in reversed(list(enumerate(pairs))):
+            if list(map(id, own)) != list(map(id, first.values())):
+                items[row : row + 1] = own
 
     def _update_holder(self, holder: Holder, made: list[Any]) -> None:
         now = [contents_of(own) or {} for own in made]

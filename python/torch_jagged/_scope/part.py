@@ -25,7 +25,7 @@ class Part:
         """`rows` is None for the whole batch, which then gets views of the caller's tensors."""
         self.run, self.rows, self.form = run, rows, form
         self.result: Any = None
-        # What the code got in place of each column or holder, by its id, with a holder's fields.
+        # What the code got in place of each column or holder, by its id, with its first items.
         self.stand_ins: dict[int, tuple[Any, Column | Holder, Fields]] = {}
         # The items that it left in each dict, list or set that it changed, by the id of that.
         self.tables: dict[int, Any] = {}
@@ -46,7 +46,8 @@ class Part:
     def stand_in_for(self, node: Column | Holder) -> Any:
         if id(node) not in self._made:
             if isinstance(node, Column):
-                made, fields = self._take(node), {}
+                made = self._take(node)
+                fields: Fields = dict(enumerate(made)) if isinstance(made, list) else {}
             else:
                 fields = node.fields | {k: self.stand_in_for(n) for k, n in node.inner.items()}
                 made = rebuild(node.given, fields)

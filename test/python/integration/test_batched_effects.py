@@ -531,6 +531,18 @@ def test_a_write_to_a_list_or_an_array_for_each_sequence_reaches_the_caller(kind
     assert list(counts) == [11, 22, 33]
 
 
+def test_a_list_for_each_sequence_keeps_a_write_through_another_name():
+    counts = [10, 20, 30]
+
+    def function(x, own):
+        counts[0] = 99
+        return x + own[0]
+
+    with pytest.warns(FallbackWarning, match="names a list or an array"):
+        batched(function, per_sequence="own")(from_lengths(torch.zeros(6), [1, 2, 3]), counts)
+    assert counts == [99, 20, 30]
+
+
 def test_the_loop_may_free_its_argument():
     def function(x):
         x.data_ptr()

@@ -6,7 +6,7 @@ On the CPU, Inductor would add each element to the table atomically, which is mu
 import torch
 from torch import fx
 
-from ..graphs import calls, emit, nodes_of, replace, shape_of, value_of
+from ..graphs import arguments_of, calls, emit, nodes_of, replace, shape_of, value_of
 
 
 def _are_zero_rows(node: fx.Node) -> bool:
@@ -29,8 +29,8 @@ def keep_table_gradients(graph: fx.Graph) -> None:
                 and _are_zero_rows(table)
                 and shape_of(mask) == (*shape_of(index), 1)
                 and shape_of(grad) == (*shape_of(index), shape_of(table)[1])
-                and isinstance(rows := value_of(table).size(0), int)
             ):
                 flags = emit(node, torch.ops.aten.squeeze.dim, mask, -1)
+                rows = arguments_of(table)["size"][0]
                 op = torch.ops.jagged._table_gradient.default
                 replace(node, emit(node, op, grad, index, flags, rows))
