@@ -15,9 +15,13 @@ namespace {
 
 namespace cpu = kernels::cpu;
 
+bool is_float_on_cpu(const Tensor& t) {
+  return t.is_cpu() && t.scalar_type() == at::kFloat && t.layout() == at::kStrided;
+}
+
 bool is_plain_float(const Tensor& t) {
-  return t.is_cpu() && t.scalar_type() == at::kFloat && t.layout() == at::kStrided &&
-         !is_opaque(t) && t.has_storage() && !t.is_neg() && !t._fw_grad(0).defined();
+  return is_float_on_cpu(t) && !is_opaque(t) && t.has_storage() && !t.is_neg() &&
+         !t._fw_grad(0).defined();
 }
 
 bool fits_kernel(const Tensor& x, const Tensor& weight, const Tensor& bias) {
@@ -36,10 +40,6 @@ bool may_round_operands() {
   const at::Float32Precision precision =
       at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL);
   return precision == at::Float32Precision::BF16 || precision == at::Float32Precision::TF32;
-}
-
-bool is_float_on_cpu(const Tensor& t) {
-  return t.is_cpu() && t.scalar_type() == at::kFloat && t.layout() == at::kStrided;
 }
 
 // For a tracer's tensors, whose elements come later.
